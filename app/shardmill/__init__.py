@@ -1,0 +1,1 @@
+"""shardmill: checkpoint conversion, tokenizing and data loading for large-model training."""

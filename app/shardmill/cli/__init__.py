@@ -1,0 +1,1 @@
+"""The command line. Its flags are public; these modules are private."""

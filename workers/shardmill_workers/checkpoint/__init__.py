@@ -1,0 +1,1 @@
+"""Checkpoints: layouts read them into one description, and targets write that out."""

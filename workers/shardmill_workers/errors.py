@@ -1,0 +1,25 @@
+"""Expected failures. Users see their messages as they are, never a traceback."""
+
+
+class ShardmillError(Exception):
+    """A job cannot go on. The message names the file, rank or line, and the remedy."""
+
+
+class UsageError(ShardmillError):
+    """The request is wrong whatever the files hold. `field` is the option at fault."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class StorageError(ShardmillError):
+    """A location cannot be read or written."""
+
+
+class DamagedFileError(ShardmillError):
+    """A file is not what its name or its own structure says."""
+
+
+class UnsupportedError(ShardmillError):
+    """The input is sound, but of a kind that cannot be handled correctly."""

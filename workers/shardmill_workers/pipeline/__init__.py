@@ -1,0 +1,1 @@
+"""The one path of every job: request, plan, tasks, commit, result."""

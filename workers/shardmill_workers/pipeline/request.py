@@ -1,0 +1,57 @@
+"""What a user asks for. The HTTP schema is derived from these dataclasses."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from shardmill_workers.storage import locations
+
+if TYPE_CHECKING:
+    from shardmill_workers.pipeline.plan import Plan
+
+
+def option(description: str, default: Any = dataclasses.MISSING, **schema: Any) -> Any:
+    """Declare a request's field. `schema` takes the arguments of pydantic's `Field`."""
+    return dataclasses.field(default=default, metadata={"description": description, **schema})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JobRequest(ABC):
+    """Each kind adds `kind: Literal[...]` and JSON-typed fields that mirror its flags.
+
+    `__post_init__` raises `UsageError` for options that do not go together, without any I/O.
+    A request's module is imported at every start, so it imports its planner inside `plan`.
+    """
+
+    __pydantic_config__: ClassVar[dict[str, str]] = {"extra": "forbid"}
+
+    location_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold a location, a list of them, or None."""
+
+    def normalized(self) -> Self:
+        """Make every location absolute, against this process's working folder."""
+        changes: dict[str, Any] = {}
+        for field in self.location_fields:
+            value = getattr(self, field)
+            if isinstance(value, str):
+                changes[field] = locations.normalize(value, field)
+            elif value is not None:
+                changes[field] = tuple(locations.normalize(item, field) for item in value)
+        return dataclasses.replace(self, **changes)
+
+    def named_locations(self) -> list[tuple[str, str]]:
+        """Each field and location that the daemon checks against its roots at submission."""
+        values = ((field, getattr(self, field)) for field in self.location_fields)
+        return [
+            (field, location)
+            for field, value in values
+            for location in ([value] if isinstance(value, str) else value or ())
+        ]
+
+    def output_location(self) -> str | None:
+        """The folder or prefix that this job writes; no two running jobs may share one."""
+        return None
+
+    @abstractmethod
+    async def plan(self) -> "Plan":
+        """Read metadata and validate. Runs in a worker, on a normalized request."""

@@ -1,0 +1,107 @@
+"""One async interface over local files and blob stores; see `Store` for each call's contract.
+
+Locations must be normalized (`locations.normalize`). Every call honours the daemon's roots.
+"""
+
+from collections.abc import AsyncGenerator, Sequence
+from functools import cache
+
+from shardmill_workers.concurrency import read_ahead
+from shardmill_workers.storage import locations
+from shardmill_workers.storage.base import (
+    Buffer,
+    ByteRange,
+    FileInfo,
+    Listing,
+    Store,
+    Traits,
+    Writer,
+)
+from shardmill_workers.storage.local import LocalStore
+from shardmill_workers.storage.scope import require_allowed
+
+__all__ = ["Buffer", "ByteRange", "FileInfo", "Listing", "Traits", "Writer"]
+
+_LOCAL = LocalStore()
+
+
+@cache
+def _blob_store(scheme: str, bucket: str) -> Store:
+    from shardmill_workers.storage.blob import BlobStore
+
+    return BlobStore(scheme, bucket)
+
+
+def _store(location: str) -> Store:
+    if not locations.is_url(location):
+        return _LOCAL
+    return _blob_store(*locations.split_url(location)[:2])
+
+
+def _allowed_store(location: str) -> Store:
+    require_allowed(location)
+    return _store(location)
+
+
+def traits(location: str) -> Traits:
+    return _store(location).traits
+
+
+async def stat(location: str) -> FileInfo | None:
+    return await _allowed_store(location).stat(location)
+
+
+async def list_folder(location: str) -> Listing:
+    return await _allowed_store(location).list_folder(location)
+
+
+async def walk(location: str) -> list[FileInfo]:
+    return await _allowed_store(location).walk(location)
+
+
+async def read_ranges(ranges: Sequence[ByteRange]) -> list[memoryview]:
+    """Read several ranges at once. Their files must all be in one store."""
+    if not ranges:
+        return []
+    for location in {part.file.location for part in ranges}:
+        require_allowed(location)
+    return await _store(ranges[0].file.location).read_ranges(ranges)
+
+
+async def read(file: FileInfo, offset: int = 0, length: int | None = None) -> memoryview:
+    wanted = file.size - offset if length is None else length
+    return (await read_ranges([ByteRange(file, offset, wanted)]))[0]
+
+
+def stream(
+    file: FileInfo, start: int = 0, stop: int | None = None, block: int | None = None
+) -> AsyncGenerator[memoryview, None]:
+    """Yield a file's bytes in blocks, with bounded read-ahead. Use `contextlib.aclosing`."""
+    hints = traits(file.location)
+    end, step = file.size if stop is None else stop, block or hints.window_bytes
+    return read_ahead(
+        lambda offset: read(file, offset, min(step, end - offset)),
+        range(start, end, step),
+        hints.windows_ahead,
+    )
+
+
+def create(location: str, size: int | None = None) -> Writer:
+    return _allowed_store(location).create(location, size)
+
+
+def write_at(location: str, offset: int) -> Writer:
+    return _allowed_store(location).write_at(location, offset)
+
+
+async def write_file(location: str, data: Buffer) -> None:
+    async with create(location, len(data)) as writer:
+        await writer.write(data)
+
+
+async def delete(files: Sequence[str]) -> None:
+    """Remove files, which must all be in one store."""
+    for location in files:
+        require_allowed(location)
+    if files:
+        await _store(files[0]).delete(files)

@@ -1,0 +1,108 @@
+"""The interface that every store implements. Locations are absolute paths or URLs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import TracebackType
+from typing import NamedTuple, Self
+
+Buffer = bytes | bytearray | memoryview
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    """A file as it was when listed. Reading through it fails if the file has changed since."""
+
+    location: str
+    size: int
+    version: str
+
+
+class ByteRange(NamedTuple):
+    file: FileInfo
+    offset: int
+    length: int
+
+
+class Listing(NamedTuple):
+    """The direct children of a folder, sorted. Both are empty if there is no such folder."""
+
+    files: list[FileInfo]
+    folders: list[str]
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a planner needs to know of a store."""
+
+    writes_at_offsets: bool
+    """Whether several tasks can write one file, through `write_at`."""
+    window_bytes: int
+    """A good total for one `read_ranges` call."""
+    windows_ahead: int
+    """How many such calls to keep in flight."""
+    gap_bytes: int
+    """Reading this many unwanted bytes costs less than another request."""
+    writer_bytes: int
+    """The most that an open writer of an ordinary-sized file holds in memory."""
+
+
+class Writer(ABC):
+    """Writes one run of bytes in order. Leaving `async with` finishes it, or aborts on error."""
+
+    @abstractmethod
+    async def write(self, *buffers: Buffer) -> None:
+        """Append flat byte buffers. They may be kept, so the caller must not change them."""
+
+    @abstractmethod
+    async def finish(self) -> None:
+        """Make what was written durable."""
+
+    @abstractmethod
+    async def abort(self) -> None:
+        """Release everything, unfinished uploads included. Harmless after `finish`."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        try:
+            if kind is None:
+                await self.finish()
+        finally:
+            await self.abort()
+
+
+class Store(ABC):
+    """Every failure is a `StorageError` that names the location."""
+
+    traits: Traits
+
+    @abstractmethod
+    async def stat(self, location: str) -> FileInfo | None:
+        """Describe a file, or return None for a folder or for nothing."""
+
+    @abstractmethod
+    async def list_folder(self, location: str) -> Listing: ...
+
+    @abstractmethod
+    async def walk(self, location: str) -> list[FileInfo]:
+        """List the files at any depth below a folder, sorted."""
+
+    @abstractmethod
+    async def read_ranges(self, ranges: Sequence[ByteRange]) -> list[memoryview]:
+        """Return exactly the bytes of each range, or fail."""
+
+    @abstractmethod
+    def create(self, location: str, size: int | None) -> Writer:
+        """Start or replace a file, and its parents. `size` is its length, if known."""
+
+    def write_at(self, location: str, offset: int) -> Writer:
+        """Write a part of a file, which is created if need be, and leave the rest as it is."""
+        raise NotImplementedError
+
+    @abstractmethod
+    async def delete(self, locations: Sequence[str]) -> None:
+        """Remove files. A missing one is no error."""

@@ -1,0 +1,131 @@
+"""Local files. Needs neither `flock` nor `fallocate`, which NFS and Lustre may lack."""
+
+import os
+import stat
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import groupby
+
+from aiofiles.ospath import wrap as in_thread
+
+from shardmill_workers.errors import StorageError
+from shardmill_workers.sizes import KIB, MIB
+from shardmill_workers.storage.base import ByteRange, FileInfo, Listing, Store, Traits, Writer
+from shardmill_workers.storage.local_writer import LocalWriter
+from shardmill_workers.storage.os_errors import explained
+from shardmill_workers.storage.scope import count_traffic
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+def _describe(path: str, status: os.stat_result) -> FileInfo:
+    # The inode tells a file that was replaced by one with the same size and time.
+    return FileInfo(path, status.st_size, f"{status.st_mtime_ns}-{status.st_ino}")
+
+
+def _stat(path: str) -> FileInfo | None:
+    with explained("read", path), suppress(*_ABSENT):
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode):
+            return _describe(path, status)
+    return None
+
+
+def _list_folder(path: str) -> Listing:
+    listing = Listing([], [])
+    with explained("list", path), suppress(*_ABSENT), os.scandir(path) as entries:
+        for entry in sorted(entries, key=lambda entry: entry.name):
+            if entry.is_dir():
+                listing.folders.append(entry.path)
+            elif file := _stat(entry.path):
+                listing.files.append(file)
+    return listing
+
+
+def _walk(path: str) -> list[FileInfo]:
+    files: list[FileInfo] = []
+    waiting, seen = [path], set()
+    while waiting:
+        folder = waiting.pop()
+        if (real := os.path.realpath(folder)) not in seen:  # links can form a loop
+            seen.add(real)
+            listing = _list_folder(folder)
+            files += listing.files
+            waiting += listing.folders
+    return sorted(files, key=lambda file: file.location)
+
+
+def _read_exactly(descriptor: int, part: ByteRange) -> memoryview:
+    data = os.pread(descriptor, part.length, part.offset)
+    while len(data) < part.length:
+        more = os.pread(descriptor, part.length - len(data), part.offset + len(data))
+        if not more:
+            raise StorageError(
+                f"{part.file.location} ends before byte {part.offset + part.length:,}: "
+                "it was cut short; copy it again"
+            )
+        data += more
+    return memoryview(data)
+
+
+def _read_ranges(ranges: Sequence[ByteRange]) -> list[memoryview]:
+    blocks: list[memoryview] = []
+    for file, parts in groupby(ranges, key=lambda part: part.file):
+        with explained("read", file.location):
+            descriptor = os.open(file.location, os.O_RDONLY)
+            try:
+                try:
+                    blocks += [_read_exactly(descriptor, part) for part in parts]
+                finally:  # after the read, so that a change during it is seen too
+                    _require_unchanged(descriptor, file)
+            finally:
+                os.close(descriptor)
+    return blocks
+
+
+def _require_unchanged(descriptor: int, file: FileInfo) -> None:
+    if _describe(file.location, os.fstat(descriptor)) != file:
+        raise StorageError(
+            f"{file.location} changed while the job ran; run it again once nothing writes there"
+        )
+
+
+def _delete(paths: Sequence[str]) -> None:
+    for path in paths:
+        with explained("remove", path), suppress(*_ABSENT):
+            os.unlink(path)
+
+
+class LocalStore(Store):
+    traits = Traits(
+        writes_at_offsets=True,
+        window_bytes=4 * MIB,
+        windows_ahead=2,
+        gap_bytes=16 * KIB,
+        writer_bytes=0,
+    )
+
+    async def stat(self, location: str) -> FileInfo | None:
+        count_traffic()
+        return await in_thread(_stat)(location)
+
+    async def list_folder(self, location: str) -> Listing:
+        count_traffic()
+        return await in_thread(_list_folder)(location)
+
+    async def walk(self, location: str) -> list[FileInfo]:
+        count_traffic()
+        return await in_thread(_walk)(location)
+
+    async def read_ranges(self, ranges: Sequence[ByteRange]) -> list[memoryview]:
+        count_traffic(requests=len(ranges), bytes_read=sum(part.length for part in ranges))
+        return await in_thread(_read_ranges)(ranges)
+
+    def create(self, location: str, size: int | None) -> Writer:
+        return LocalWriter(location, offset=0, whole=True)
+
+    def write_at(self, location: str, offset: int) -> Writer:
+        return LocalWriter(location, offset, whole=False)
+
+    async def delete(self, locations: Sequence[str]) -> None:
+        await in_thread(_delete)(locations)

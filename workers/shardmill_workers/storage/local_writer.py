@@ -1,0 +1,90 @@
+"""Writes a local file, starting its write-back early so that the final fsync is short."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Sequence
+
+from aiofiles.ospath import wrap as in_thread
+
+from shardmill_workers.sizes import MIB
+from shardmill_workers.storage.base import Buffer, Writer
+from shardmill_workers.storage.os_errors import explained
+from shardmill_workers.storage.scope import count_traffic
+
+_WRITE_BACK_BYTES = 4 * MIB
+_MOST_BUFFERS = 1024  # IOV_MAX
+_SYNC_FILE_RANGE_WRITE = 2
+
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
+if _sync_file_range is not None:
+    _sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+
+
+class LocalWriter(Writer):
+    """Never truncates on opening: a repeated task writes the same bytes over the old ones."""
+
+    def __init__(self, path: str, offset: int, *, whole: bool) -> None:
+        self._path = path
+        self._whole = whole
+        self._position = self._written_back = offset
+        self._descriptor: int | None = None
+        self._closed = False
+        # A cancelled call goes on in its thread; closing must wait for it.
+        self._lock = threading.Lock()
+
+    async def write(self, *buffers: Buffer) -> None:
+        count_traffic(bytes_written=sum(map(len, buffers)))
+        await in_thread(self._write)(buffers)
+
+    async def finish(self) -> None:
+        await in_thread(self._finish)()
+
+    async def abort(self) -> None:
+        if not self._closed:
+            await in_thread(self._abort)()
+
+    def _open(self) -> int:
+        if self._closed:
+            raise ValueError(f"{self._path} is closed")
+        if self._descriptor is None:
+            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+        return self._descriptor
+
+    def _write(self, buffers: Sequence[Buffer]) -> None:
+        with self._lock, explained("write", self._path):
+            descriptor = self._open()
+            for first in range(0, len(buffers), _MOST_BUFFERS):
+                self._write_all(descriptor, buffers[first : first + _MOST_BUFFERS])
+            dirty = self._position - self._written_back
+            if _sync_file_range is not None and dirty >= _WRITE_BACK_BYTES:
+                # Only a hint: where it fails, fsync still does the work.
+                _sync_file_range(descriptor, self._written_back, dirty, _SYNC_FILE_RANGE_WRITE)
+                self._written_back = self._position
+
+    def _write_all(self, descriptor: int, buffers: Sequence[Buffer]) -> None:
+        start, total = self._position, sum(map(len, buffers))
+        done = os.pwritev(descriptor, buffers, start)
+        if done < total:
+            joined = memoryview(b"".join(buffers))
+            while done < total:
+                done += os.pwrite(descriptor, joined[done:], start + done)
+        self._position += total
+
+    def _finish(self) -> None:
+        with self._lock, explained("write", self._path):
+            descriptor = self._open()
+            if self._whole and os.fstat(descriptor).st_size > self._position:
+                os.ftruncate(descriptor, self._position)
+            os.fsync(descriptor)
+            self._close()
+
+    def _abort(self) -> None:
+        with self._lock, explained("write", self._path):
+            self._close()
+
+    def _close(self) -> None:
+        descriptor, self._descriptor, self._closed = self._descriptor, None, True
+        if descriptor is not None:
+            os.close(descriptor)

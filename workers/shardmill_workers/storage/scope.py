@@ -1,0 +1,44 @@
+"""What the running task may touch, and what it has moved."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from shardmill_workers.errors import StorageError
+from shardmill_workers.storage import locations
+
+_roots: ContextVar[Sequence[str] | None] = ContextVar("roots", default=None)
+_traffic: ContextVar[Counter[str] | None] = ContextVar("traffic", default=None)
+
+
+@contextmanager
+def storage_scope(roots: Sequence[str] | None) -> Iterator[Counter[str]]:
+    """Confine storage calls to resolved `roots` (None: anywhere), and count their traffic."""
+    traffic: Counter[str] = Counter()
+    roots_token, traffic_token = _roots.set(roots), _traffic.set(traffic)
+    try:
+        yield traffic
+    finally:
+        _roots.reset(roots_token)
+        _traffic.reset(traffic_token)
+
+
+def require_allowed(location: str) -> None:
+    """Code that opens a user's path without `storage` must call this first."""
+    roots = _roots.get()
+    if roots is None:
+        return
+    resolved = locations.resolve(location)
+    if not any(locations.is_within(resolved, root) for root in roots):
+        raise StorageError(
+            f"{location} is, or links to, a place outside the daemon's roots; "
+            "move it there, or start the daemon with another --root"
+        )
+
+
+def count_traffic(*, requests: int = 1, bytes_read: int = 0, bytes_written: int = 0) -> None:
+    if (traffic := _traffic.get()) is not None:
+        traffic["requests"] += requests
+        traffic["bytes_read"] += bytes_read
+        traffic["bytes_written"] += bytes_written
