@@ -1,0 +1,60 @@
+"""The memory and CPU time of whole process trees."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Self
+
+import psutil
+
+_SAMPLE_SECONDS = 0.02
+
+
+def _trees(roots: Iterable[int]) -> set[psutil.Process]:
+    found: set[psutil.Process] = set()
+    for pid in roots:
+        with suppress(psutil.Error):
+            root = psutil.Process(pid)
+            found.update([root, *root.children(recursive=True)])
+    return found
+
+
+def cpu_seconds(roots: Iterable[int]) -> float:
+    """What these processes and their descendants have used so far."""
+    total = 0.0
+    for process in _trees(roots):
+        with suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+class PeakMemory:
+    """Samples, while entered, the bytes that processes and their descendants hold together.
+
+    `rss` counts a shared page once for each process that maps it; `pss` shares it out.
+    """
+
+    def __init__(self, roots: Sequence[int]) -> None:
+        self.rss = self.pss = 0
+        self._roots = roots
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        while True:
+            rss = pss = 0
+            for process in _trees(self._roots):
+                with suppress(psutil.Error):
+                    memory = process.memory_full_info()
+                    rss, pss = rss + memory.rss, pss + memory.pss
+            self.rss, self.pss = max(self.rss, rss), max(self.pss, pss)
+            if self._stop.wait(_SAMPLE_SECONDS):
+                return
