@@ -1,0 +1,52 @@
+"""The small, versioned JSON files that describe a dataset or a place in one."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardmill_workers import storage
+from shardmill_workers.errors import DamagedFileError, UnsupportedError
+from shardmill_workers.storage import FileInfo
+
+
+def is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
+
+
+@dataclass(frozen=True)
+class RecordFormat:
+    name: str
+    version: int
+    most_bytes: int
+
+    def stamp(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {"format": self.name, "version": self.version, **fields}
+
+    def dump(self, fields: Mapping[str, Any]) -> bytes:
+        return f"{json.dumps(self.stamp(fields), indent=1)}\n".encode()
+
+    def check(self, record: object, where: str) -> dict[str, Any]:
+        if not isinstance(record, Mapping) or record.get("format") != self.name:
+            raise DamagedFileError(f"{where} is not in the format {self.name!r}")
+        version = record.get("version", 0)
+        if not is_count(version) or not version:
+            raise DamagedFileError(f"{where} is damaged: it has no version")
+        if version > self.version:
+            raise UnsupportedError(
+                f"{where} has version {version}, and this release reads up to {self.version}; "
+                "upgrade shardmill"
+            )
+        return dict(record)
+
+    async def read(self, file: FileInfo) -> dict[str, Any]:
+        if file.size > self.most_bytes:
+            raise DamagedFileError(
+                f"{file.location} has {file.size:,} bytes; the limit is {self.most_bytes:,}"
+            )
+        try:
+            # Given bytes, `json` finds the encoding and drops a byte order mark.
+            record = json.loads(bytes(await storage.read(file)) if file.size else b"")
+        except (ValueError, RecursionError) as error:
+            raise DamagedFileError(f"{file.location} is not whole JSON: {error}") from error
+        return self.check(record, file.location)
