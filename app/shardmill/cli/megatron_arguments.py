@@ -1,0 +1,40 @@
+"""Accepts Megatron's argparse spellings beside the positional `SRC... PREFIX`."""
+
+import os
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from shardmill_workers.errors import UsageError
+
+Inputs = Annotated[list[str] | None, typer.Option("--input", hidden=True)]
+OutputPrefix = Annotated[str | None, typer.Option("--output-prefix", hidden=True)]
+
+
+def sources_and_prefix(
+    paths: list[str] | None, inputs: list[str] | None, prefix: str | None
+) -> tuple[tuple[str, ...], str]:
+    remaining = list(paths or ())
+    if prefix is None and remaining:
+        prefix = remaining.pop()
+    sources = (*(inputs or ()), *remaining)
+    if prefix is None or not sources:
+        raise UsageError("name what to read and then the output prefix: SRC... PREFIX", "source")
+    return sources, prefix
+
+
+def _is_key(word: str) -> bool:
+    return not word.startswith("-") and "/" not in word and not os.path.isfile(word)
+
+
+class SeveralKeysCommand(TyperCommand):
+    """Reads `--json-keys a b` as argparse does: up to the next option, or the first path."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spread: list[str] = []
+        for word in args:
+            if spread[-2:-1] in (["--json-keys"], ["--columns"]) and _is_key(word):
+                spread.append(spread[-2])
+            spread.append(word)
+        return super().parse_args(ctx, spread)

@@ -1,0 +1,1 @@
+"""Text corpora: tokenizing them into indexed datasets, and merging those."""

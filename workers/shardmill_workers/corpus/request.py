@@ -1,0 +1,220 @@
+"""The requests of the corpus jobs."""
+
+import dataclasses
+import os
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal, Self, get_args
+
+from shardmill_workers.errors import UsageError
+from shardmill_workers.pipeline.request import JobRequest, option
+from shardmill_workers.sizes import parse_size
+from shardmill_workers.storage import locations
+
+if TYPE_CHECKING:
+    from shardmill_workers.pipeline.plan import Plan
+
+InputFormat = Literal["auto", "json", "text"]
+TextUnit = Literal["line", "paragraph", "file"]
+TokenizerEngine = Literal["auto", "tokenizers"]
+TokenizerType = Literal[
+    "HuggingFaceTokenizer",
+    "PretrainedFromHF",
+    "GPT2BPETokenizer",
+    "BertWordPieceLowerCase",
+    "BertWordPieceCase",
+]
+
+_CHOICES = {
+    "input_format": get_args(InputFormat),
+    "text_unit": get_args(TextUnit),
+    "tokenizer_engine": get_args(TokenizerEngine),
+    "tokenizer_type": get_args(TokenizerType),
+}
+_NEEDS = {
+    "keep_newlines": "split_sentences",
+    "eod_token": "append_eod",
+    "eod_id": "append_eod",
+    "merge_file": "vocab_file",
+}
+_HUB_NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*(?:@[\w./-]+)?", re.ASCII)
+_KEY = re.compile(r"[^/\\\x00-\x1f\x7f\ud800-\udfff]{1,100}")
+_MOST_KEYS = 16
+
+
+def _flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def is_hub_name(tokenizer: str) -> bool:
+    """Whether a normalized request's tokenizer is on the hub: locations are absolute by then."""
+    return _HUB_NAME.fullmatch(tokenizer) is not None and not tokenizer.lower().endswith(".json")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DatasetRequest(JobRequest):
+    source: str | tuple[str, ...] = option(
+        "Files, folders or globs, in order: paths or s3://, az:// or gs:// URLs.",
+        examples=[["data/corpus.jsonl"]],
+    )
+    destination: str = option("The prefix of the files to write.", examples=["data/corpus"])
+    shard_size: str | None = option(
+        "Write several pairs, each .bin at most this large (20GB), and a manifest.", None
+    )
+    overwrite: bool = option("Replace an earlier output with this prefix.", False)
+
+    def __post_init__(self) -> None:
+        if not self.source:
+            raise UsageError("name at least one file, folder or glob to read", "source")
+        last = self.destination.rpartition("/")[2]
+        is_bucket = locations.is_url(self.destination) and self.destination.count("/") == 2
+        if last in ("", ".", "..", "~") or is_bucket:
+            raise UsageError(
+                "the output prefix must end in the start of a file's name, as data/corpus does",
+                "destination",
+            )
+        if self.shard_size is not None:
+            parse_size(self.shard_size, "shard_size")
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.source,) if isinstance(self.source, str) else tuple(self.source)
+
+    @property
+    def shard_bytes(self) -> int | None:
+        return None if self.shard_size is None else parse_size(self.shard_size, "shard_size")
+
+    def output_location(self) -> str:
+        return self.destination
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreprocessRequest(_DatasetRequest):
+    """Tokenize text into Megatron's indexed format."""
+
+    location_fields: ClassVar[tuple[str, ...]] = (
+        "source",
+        "destination",
+        "vocab_file",
+        "merge_file",
+    )
+
+    kind: Literal["preprocess"] = "preprocess"
+    tokenizer: str | None = option(
+        "A Hugging Face name (NAME or NAME@REVISION), a folder or a tokenizer.json.",
+        None,
+        examples=["openai-community/gpt2"],
+    )
+    tokenizer_type: TokenizerType | None = option("Megatron's name for the tokenizer.", None)
+    vocab_file: str | None = option("GPT-2's vocab.json, or BERT's vocab.txt.", None)
+    merge_file: str | None = option("GPT-2's merges.txt.", None)
+    tokenizer_engine: TokenizerEngine = option("`tokenizers` rules out faster engines.", "auto")
+    no_special_tokens: bool = option("Leave out the tokenizer's start and end tokens.", False)
+    json_keys: tuple[str, ...] = option(
+        "The keys or columns with text, each giving a dataset; `meta.title` is nested.", ("text",)
+    )
+    input_format: InputFormat = option("How to read text files, if not by content.", "auto")
+    text_unit: TextUnit = option("What one document is in plain text.", "line")
+    split: str | None = option("The split of a saved Hugging Face dataset (train).", None)
+    append_eod: bool = option("End each document with the end token.", False)
+    eod_token: str | None = option("The end token, if not the one in the config.", None)
+    eod_id: int | None = option("The end token, by its id.", None)
+    split_sentences: bool = option("Store each sentence as a sequence.", False)
+    keep_newlines: bool = option("Keep the white space between sentences.", False)
+    lang: str = option("The language of the sentence model.", "english")
+    shuffle: bool = option("Write the documents in a random order.", False)
+    seed: int | None = option("The seed of the shuffle (0).", None)
+    count: int | None = option("Take only the first documents, after any shuffle.", None)
+    skip_bad: bool = option("Count and report bad records instead of failing.", False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for field, choices in _CHOICES.items():
+            if getattr(self, field) not in (*choices, None):
+                raise UsageError(f"{_flag(field)} must be one of {', '.join(choices)}", field)
+        for field, needed in _NEEDS.items():
+            value = getattr(self, field)
+            if value is not None and value is not False and not getattr(self, needed):
+                raise UsageError(f"{_flag(field)} goes with {_flag(needed)}", field)
+        for field, least in (("seed", 0), ("count", 1), ("eod_id", 0)):
+            if (value := getattr(self, field)) is not None and value < least:
+                raise UsageError(f"{_flag(field)} must be at least {least}", field)
+        if self.eod_token is not None and self.eod_id is not None:
+            raise UsageError("give --eod-token or --eod-id, not both", "eod_id")
+        if not re.fullmatch(r"[a-z]{2,30}", self.lang):
+            raise UsageError("--lang must be a name in lower case, such as english", "lang")
+        self._check_keys()
+        self._check_tokenizer()
+
+    def _check_keys(self) -> None:
+        keys = self.json_keys
+        if isinstance(keys, str) or not 1 <= len(set(keys)) == len(keys) <= _MOST_KEYS:
+            raise UsageError(f"--json-keys takes 1 to {_MOST_KEYS} different keys", "json_keys")
+        for key in keys:
+            if not _KEY.fullmatch(key):
+                raise UsageError(
+                    f"the key {key!r} cannot be a part of a file's name; "
+                    "write a nested key with dots, as in meta.title",
+                    "json_keys",
+                )
+
+    def _check_tokenizer(self) -> None:
+        kind = self.tokenizer_type
+        if bool(self.tokenizer) == bool(self.vocab_file):
+            raise UsageError(
+                "give either --tokenizer (a Hugging Face name, a folder or a tokenizer.json) "
+                "or Megatron's --vocab-file",
+                "tokenizer",
+            )
+        if self.tokenizer:
+            fits = kind in (None, "HuggingFaceTokenizer", "PretrainedFromHF")
+        elif self.merge_file:
+            fits = kind in (None, "GPT2BPETokenizer")
+        else:
+            fits = kind in ("BertWordPieceLowerCase", "BertWordPieceCase")
+        if not fits:
+            raise UsageError(
+                "--tokenizer-type GPT2BPETokenizer goes with --vocab-file and --merge-file, "
+                "BertWordPieceLowerCase or BertWordPieceCase with --vocab-file alone, "
+                "and HuggingFaceTokenizer with --tokenizer",
+                "tokenizer_type",
+            )
+
+    def normalized(self) -> Self:
+        request, name = super().normalized(), self.tokenizer
+        # As in transformers, a folder here comes before a model of the same name on the hub.
+        if name and (not is_hub_name(name) or os.path.exists(name)):
+            return dataclasses.replace(request, tokenizer=locations.normalize(name, "tokenizer"))
+        return request
+
+    def named_locations(self) -> list[tuple[str, str]]:
+        named = super().named_locations()
+        if self.tokenizer and not is_hub_name(self.tokenizer):
+            named.append(("tokenizer", self.tokenizer))
+        return named
+
+    async def plan(self) -> "Plan":
+        from shardmill_workers.corpus.planner import plan_preprocess
+
+        return await plan_preprocess(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeRequest(_DatasetRequest):
+    """Join indexed datasets into one."""
+
+    location_fields: ClassVar[tuple[str, ...]] = ("source", "destination")
+
+    kind: Literal["merge"] = "merge"
+    source: str | tuple[str, ...] = option(
+        "Datasets (without .bin or .idx), folders of them or globs, in order.",
+        examples=[["data/books_text_document", "data/web_text_document"]],
+    )
+    destination: str = option(
+        "The dataset to write, without .bin or .idx.", examples=["data/all_text_document"]
+    )
+
+    async def plan(self) -> "Plan":
+        from shardmill_workers.corpus.merge import plan_merge
+
+        return await plan_merge(self)
