@@ -4,8 +4,8 @@ FROM python:3.11-slim AS build
 ARG TORCH=torch==2.13.0
 # Where pip's own index has only CUDA builds of torch, PyTorch's CPU index saves several GB.
 ARG TORCH_INDEX_URL=""
-# Set to "[ray]" for an image that can join a Ray cluster.
-ARG EXTRAS=""
+# More for pip to install, such as "ray[default]==2.61.0" for KubeRay.
+ARG PACKAGES=""
 ENV PIP_NO_CACHE_DIR=1
 # Torch has a layer of its own, which a change to the source leaves alone. It is seldom imported,
 # so its bytecode is left out.
@@ -16,7 +16,7 @@ WORKDIR /src
 COPY pyproject.toml README.md ./
 COPY workers workers
 COPY app app
-RUN /opt/shardmill/bin/pip install --quiet ".$EXTRAS"
+RUN /opt/shardmill/bin/pip install --quiet . $PACKAGES
 
 FROM python:3.11-slim
 COPY --from=build /opt/shardmill /opt/shardmill

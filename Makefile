@@ -58,6 +58,8 @@ clean: ## Remove .venv, the services, and what the demo and benchmarks wrote
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/.installed-dev: pyproject.toml | .venv/.torch
+.venv/.installed-dev: pyproject.toml Makefile | .venv/.torch
 	$(INSTALL) --editable '.[dev]'
+	@# Only its dataset reader is used, to judge our output, and that needs none of its dependencies.
+	$(INSTALL) --no-deps megatron-core==0.16.1
 	@touch .venv/.installed $@
