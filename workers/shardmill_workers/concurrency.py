@@ -9,11 +9,27 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+async def uninterrupted(work: Awaitable[R]) -> R:
+    """Let `work` end before a cancellation of the caller takes effect."""
+    future = asyncio.ensure_future(work)
+    cancellation = None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation is None:
+        return future.result()
+    raise cancellation from (None if future.cancelled() else future.exception())
+
+
 async def cancel_and_wait(futures: Iterable[asyncio.Future[Any]]) -> None:
+    """Cancel each once only, since a second time would cut its clean-up short."""
     pending = list(futures)
     for future in pending:
         future.cancel()
-    await asyncio.gather(*pending, return_exceptions=True)
+    if pending:
+        await uninterrupted(asyncio.gather(*pending, return_exceptions=True))
 
 
 async def read_ahead(
@@ -49,7 +65,10 @@ async def map_bounded(
 
     lanes = [asyncio.ensure_future(drain()) for _ in range(min(limit, len(numbered)))]
     try:
-        await asyncio.gather(*lanes)
+        if lanes:  # unlike gather, wait does not pass a cancellation on
+            ended, _ = await asyncio.wait(lanes, return_when=asyncio.FIRST_EXCEPTION)
+            for lane in ended:
+                lane.result()
     finally:
         await cancel_and_wait(lanes)
     return [results[index] for index, _ in numbered]

@@ -17,6 +17,10 @@ class StorageError(ShardmillError):
     """A location cannot be read or written."""
 
 
+class PassingStorageError(StorageError):
+    """A store did not answer properly. The task that met this is worth running again."""
+
+
 class DamagedFileError(ShardmillError):
     """A file is not what its name or its own structure says."""
 

@@ -5,6 +5,7 @@ Locations must be normalized (`locations.normalize`). Every call honours the dae
 
 from collections.abc import AsyncGenerator, Sequence
 from functools import cache
+from typing import TYPE_CHECKING
 
 from shardmill_workers.concurrency import read_ahead
 from shardmill_workers.storage import locations
@@ -17,8 +18,12 @@ from shardmill_workers.storage.base import (
     Traits,
     Writer,
 )
+from shardmill_workers.storage.guard import guarded
 from shardmill_workers.storage.local import LocalStore
 from shardmill_workers.storage.scope import require_allowed
+
+if TYPE_CHECKING:
+    from shardmill_workers.storage.blob import BlobStore
 
 __all__ = ["Buffer", "ByteRange", "FileInfo", "Listing", "Traits", "Writer"]
 
@@ -26,10 +31,21 @@ _LOCAL = LocalStore()
 
 
 @cache
-def _blob_store(scheme: str, bucket: str) -> Store:
+def _blob_store(scheme: str, bucket: str) -> "BlobStore":
     from shardmill_workers.storage.blob import BlobStore
 
     return BlobStore(scheme, bucket)
+
+
+def forget_stores() -> None:
+    """Make the next call read credentials and endpoints from the environment again."""
+    _blob_store.cache_clear()
+
+
+def blob_store(url: str) -> "BlobStore":
+    """The store itself, for what only a commit needs."""
+    require_allowed(url)
+    return _blob_store(*locations.split_url(url)[:2])
 
 
 def _store(location: str) -> Store:
@@ -87,11 +103,11 @@ def stream(
 
 
 def create(location: str, size: int | None = None) -> Writer:
-    return _allowed_store(location).create(location, size)
+    return guarded(_allowed_store(location).create(location, size), location, 0)
 
 
 def write_at(location: str, offset: int) -> Writer:
-    return _allowed_store(location).write_at(location, offset)
+    return guarded(_allowed_store(location).write_at(location, offset), location, offset)
 
 
 async def write_file(location: str, data: Buffer) -> None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import TracebackType
 from typing import NamedTuple, Self
 
@@ -16,6 +16,8 @@ class FileInfo:
     location: str
     size: int
     version: str
+    modified: float = field(default=0.0, compare=False, repr=False)
+    """When it was last written, in seconds by the store's own clock."""
 
 
 class ByteRange(NamedTuple):
@@ -97,7 +99,7 @@ class Store(ABC):
 
     @abstractmethod
     def create(self, location: str, size: int | None) -> Writer:
-        """Start or replace a file, and its parents. `size` is its length, if known."""
+        """Start or replace a file, and its parents. `size` is its length, or a bound above it."""
 
     def write_at(self, location: str, offset: int) -> Writer:
         """Write a part of a file, which is created if need be, and leave the rest as it is."""

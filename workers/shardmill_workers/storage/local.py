@@ -20,7 +20,7 @@ _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 def _describe(path: str, status: os.stat_result) -> FileInfo:
     # The inode tells a file that was replaced by one with the same size and time.
-    return FileInfo(path, status.st_size, f"{status.st_mtime_ns}-{status.st_ino}")
+    return FileInfo(path, status.st_size, f"{status.st_mtime_ns}-{status.st_ino}", status.st_mtime)
 
 
 def _stat(path: str) -> FileInfo | None:

@@ -1,0 +1,37 @@
+"""Moves small trees of files to and from any store."""
+
+import asyncio
+from pathlib import Path
+
+from shardmill_workers import storage
+from shardmill_workers.concurrency import map_bounded
+from shardmill_workers.storage import locations
+
+
+def write_tree(folder, files):
+    """`files` maps relative names to bytes."""
+
+    def write(name):
+        return storage.write_file(locations.join(str(folder), name), files[name])
+
+    asyncio.run(map_bounded(write, files, 4))
+
+
+def read_tree(folder):
+    """Every file below a path or URL, hidden ones too, as relative names and bytes."""
+
+    async def read(file):
+        return locations.relative(file.location, str(folder)), bytes(await storage.read(file))
+
+    async def read_all():
+        return dict(await map_bounded(read, await storage.walk(str(folder)), 4))
+
+    return asyncio.run(read_all())
+
+
+def upload(path, folder):
+    """Copy a local folder to a path or URL, one file in memory at a time, and return that."""
+    for file in sorted(Path(path).rglob("*")):
+        if file.is_file():
+            write_tree(folder, {file.relative_to(path).as_posix(): file.read_bytes()})
+    return folder

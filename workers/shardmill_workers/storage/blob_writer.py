@@ -1,0 +1,121 @@
+"""Uploads one object, which appears whole on `finish` or not at all."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+from shardmill_workers.concurrency import uninterrupted
+from shardmill_workers.errors import StorageError
+from shardmill_workers.sizes import KIB, MIB, format_size
+from shardmill_workers.storage.base import Buffer, Writer
+from shardmill_workers.storage.scope import count_traffic
+
+if TYPE_CHECKING:
+    from shardmill_workers.storage.blob import BlobStore
+
+MOST_PARTS = 10_000
+HELD_BYTES = 24 * MIB
+_PART_BYTES = 8 * MIB
+_ONE_REQUEST_BYTES = 16 * MIB
+_SMALL_BYTES = 128 * KIB
+_ABORT_SECONDS = 5
+
+
+def part_bytes_for(size: int | None) -> int:
+    if size is None:
+        return _ONE_REQUEST_BYTES
+    return max(_PART_BYTES, -(-size // (MOST_PARTS * MIB)) * MIB)
+
+
+class _AbandonedError(Exception):
+    """Raised into obstore's upload, which then aborts it. Cancelling would leave it dangling."""
+
+
+class BlobWriter(Writer):
+    def __init__(self, store: "BlobStore", location: str, size: int | None) -> None:
+        self._store, self._location = store, location
+        self._part_bytes = part_bytes_for(size)
+        self._held_back = _ONE_REQUEST_BYTES if (size or 0) <= _ONE_REQUEST_BYTES else 0
+        self._written = 0
+        self._blocks: deque[Buffer] = deque()
+        self._small = bytearray()
+        self._upload: asyncio.Future[None] | None = None
+        self._finished = self._aborted = False
+        self._supplied, self._taken = asyncio.Event(), asyncio.Event()
+
+    async def write(self, *buffers: Buffer) -> None:
+        if self._finished or self._aborted:
+            raise ValueError(f"{self._location} is closed")
+        for buffer in buffers:
+            self._hold(memoryview(buffer).cast("B") if len(buffer) else memoryview(b""))
+        if self._written > self._part_bytes * MOST_PARTS:
+            limit = format_size(self._part_bytes * MOST_PARTS)
+            raise StorageError(f"cannot write {self._location}: it has grown past {limit}")
+        if self._written <= self._held_back:
+            return
+        if self._upload is None:
+            lanes = max(1, HELD_BYTES // self._part_bytes)
+            self._upload = asyncio.ensure_future(
+                self._store.put_in_parts(self._location, self._supply(), self._part_bytes, lanes)
+            )
+            self._upload.add_done_callback(lambda _: self._taken.set())
+        while self._blocks and not self._upload.done():
+            self._taken.clear()
+            self._supplied.set()
+            await self._taken.wait()
+        if self._upload.done():
+            self._upload.result()
+
+    def _hold(self, view: memoryview) -> None:
+        self._written += len(view)
+        count_traffic(requests=0, bytes_written=len(view))
+        if len(view) < _SMALL_BYTES:  # copied, since a slice would keep its whole buffer alive
+            self._small += view
+            if len(self._small) >= 8 * _SMALL_BYTES:
+                self._close_small()
+            return
+        self._close_small()
+        self._blocks += (view[at : at + _PART_BYTES] for at in range(0, len(view), _PART_BYTES))
+
+    def _close_small(self) -> None:
+        if self._small:
+            self._blocks.append(self._small)
+            self._small = bytearray()
+
+    async def _supply(self) -> AsyncIterator[Buffer]:
+        while not self._aborted:
+            if self._blocks:
+                if len(self._blocks) == 1:
+                    self._taken.set()
+                yield self._blocks.popleft()
+            elif self._finished:
+                return
+            else:
+                self._supplied.clear()
+                await self._supplied.wait()
+        raise _AbandonedError
+
+    async def finish(self) -> None:
+        if self._aborted:
+            raise ValueError(f"{self._location} is closed")
+        self._close_small()
+        self._finished = True
+        self._supplied.set()
+        if self._upload is None:
+            self._upload = asyncio.ensure_future(self._store.put(self._location, self._blocks))
+        else:
+            count_traffic(requests=1 + -(-self._written // self._part_bytes))
+        await asyncio.shield(self._upload)
+        self._blocks.clear()
+
+    async def abort(self) -> None:
+        self._aborted = True
+        self._supplied.set()
+        if (upload := self._upload) is not None:
+            if not upload.done():
+                # A request in flight could land after the job has removed its files.
+                await uninterrupted(asyncio.wait([upload], timeout=_ABORT_SECONDS))
+            if not upload.cancel() and not upload.cancelled():
+                upload.exception()  # reported by write or finish, if anyone was waiting
+        self._blocks, self._small = deque(), bytearray()

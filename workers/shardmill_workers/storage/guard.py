@@ -1,0 +1,54 @@
+"""Lets the job that owns a destination permit and record what is written there."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Protocol
+
+from shardmill_workers.storage import locations
+from shardmill_workers.storage.base import Buffer, Writer
+
+
+class WriteGuard(Protocol):
+    async def permit(self, location: str) -> None:
+        """Called before anyone could see a change to the file. Raises to prevent it."""
+
+    def record(self, location: str, end: int) -> None:
+        """Called once the file is durable up to byte `end`."""
+
+
+_guard: ContextVar[WriteGuard | None] = ContextVar("guard", default=None)
+
+
+@contextmanager
+def guarding_writes(guard: WriteGuard | None) -> Iterator[None]:
+    token = _guard.set(guard)
+    try:
+        yield
+    finally:
+        _guard.reset(token)
+
+
+def guarded(writer: Writer, location: str, offset: int) -> Writer:
+    guard = _guard.get()
+    return writer if guard is None else _GuardedWriter(writer, guard, location, offset)
+
+
+class _GuardedWriter(Writer):
+    def __init__(self, writer: Writer, guard: WriteGuard, location: str, offset: int) -> None:
+        self._writer, self._guard, self._location, self._end = writer, guard, location, offset
+        self._shows_at_once = not locations.is_url(location)
+
+    async def write(self, *buffers: Buffer) -> None:
+        if self._shows_at_once:
+            await self._guard.permit(self._location)
+        self._end += sum(map(len, buffers))
+        await self._writer.write(*buffers)
+
+    async def finish(self) -> None:
+        await self._guard.permit(self._location)
+        await self._writer.finish()
+        self._guard.record(self._location, self._end)
+
+    async def abort(self) -> None:
+        await self._writer.abort()
