@@ -24,6 +24,10 @@ _RANGES = {
 }
 
 
+def is_metric_name(name: object) -> bool:
+    return isinstance(name, str) and _METRIC_NAME.fullmatch(name) is not None
+
+
 @dataclass(frozen=True, kw_only=True)
 class AnalyzeRequest(JobRequest):
     """Index a dataset's samples by difficulty, for curriculum learning."""
@@ -57,7 +61,7 @@ class AnalyzeRequest(JobRequest):
         if not 1 <= len(self.metrics) <= MOST_METRICS:
             raise UsageError(f"--metrics must name from 1 to {MOST_METRICS} metrics", "metrics")
         for name in self.metrics:
-            if not _METRIC_NAME.fullmatch(name):
+            if not is_metric_name(name):
                 raise UsageError(
                     f"a metric's name has up to 100 letters, digits, '_' and '-': {name!r:.120}",
                     "metrics",

@@ -1,0 +1,1 @@
+"""What `shardmill analyze` is compared with."""
