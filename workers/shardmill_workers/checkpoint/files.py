@@ -1,0 +1,252 @@
+"""Opens torch files by their metadata alone: each tensor becomes a recipe over byte ranges."""
+
+import io
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from zlib_ng.zlib_ng import crc32
+
+from shardmill_workers import storage
+from shardmill_workers.checkpoint.tensors import Tensor
+from shardmill_workers.concurrency import map_bounded
+from shardmill_workers.errors import DamagedFileError, UnsupportedError
+from shardmill_workers.formats import pickle_reader, torch_legacy, zip_reader, zip_records
+from shardmill_workers.formats.torch_pickle import Storage, as_view, read_tree
+from shardmill_workers.formats.zip_reader import ReadSpans, ZipEntry
+from shardmill_workers.sizes import GIB, KIB
+from shardmill_workers.storage import ByteRange, FileInfo, locations
+from shardmill_workers.transfer.computed import Strided
+from shardmill_workers.transfer.content import Constant, Content, Entry, Slice, Stored, Zeros
+
+FILES_AT_ONCE = 32
+_HEAD_BYTES = 16 * KIB
+_SCALAR_BYTES = 8
+_MOST_SCALARS = 4096
+_MOST_STRIDED_BYTES = 4 * GIB
+_ENTRY_BITS = 24
+_SHARED_PICKLES = 16  # they differ only by the device that they name
+
+
+@contextmanager
+def interpreting(origin: str) -> Iterator[None]:
+    """Turns the errors of code that trusts a file's structure into one that names the file."""
+    try:
+        yield
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
+        cause = f"it lacks {error!s:.200}" if isinstance(error, KeyError) else f"{error!s:.300}"
+        raise DamagedFileError(
+            f"{origin} is not as DeepSpeed writes it: {cause}; copy or save it again"
+        ) from error
+
+
+def crc_error(entry: Entry) -> str:
+    return f"{entry.file.location} is damaged: its entry {entry.name} fails its CRC"
+
+
+@dataclass
+class TorchFile:
+    info: FileInfo
+    tree: Any
+    saved_as: str
+    """The name, without its extension, that the file had when torch wrote it."""
+    entries: dict[str, Entry]
+    """By storage key."""
+    scalars: dict[str, Constant]
+    signature: str
+    """Changes with the content, and where there are CRCs, with nothing else."""
+    has_crcs: bool
+
+    @property
+    def location(self) -> str:
+        return self.info.location
+
+    @property
+    def name(self) -> str:
+        return locations.name(self.info.location)
+
+    def content(self, stored: Storage) -> Content:
+        if not stored.count:
+            return Zeros(0)
+        entry = self.entries.get(stored.key)
+        if entry is None or entry.size < stored.size:
+            raise ValueError(f"the data of its storage {stored.key} is missing or too short")
+        return self.scalars.get(stored.key) or Stored(entry, 0, stored.size)
+
+    def tensor(self, value: Any) -> Tensor | None:
+        """Return None for what is not a tensor."""
+        view = as_view(value)
+        if view is None:
+            return None
+        width, whole = view.dtype.size, self.content(view.storage)
+        content = whole
+        if view.span * width != whole.size:
+            content = Slice(whole, view.offset * width, view.span * width)
+        if not view.is_contiguous:
+            if max(view.span, math.prod(view.shape)) * width > _MOST_STRIDED_BYTES:
+                raise UnsupportedError(
+                    f"{self.location} has a tensor of over 4 GiB that is not contiguous; "
+                    "save it with .contiguous()"
+                )
+            content = Strided(content, view.shape, view.strides, width)
+        return Tensor(view.dtype, view.shape, content)
+
+    def required_tensor(self, value: Any) -> Tensor:
+        tensor = self.tensor(value)
+        if tensor is None:
+            raise ValueError("something else stands where a tensor belongs")
+        return tensor
+
+
+async def _span_reader(file: FileInfo, base: int, size: int) -> ReadSpans:
+    """Read both ends at once: most files then need no further request."""
+    tail = max(0, size - zip_reader.TAIL_BYTES)
+    ends = [(0, size)] if tail <= _HEAD_BYTES else [(0, _HEAD_BYTES), (tail, size - tail)]
+
+    async def read_afresh(spans: Sequence[tuple[int, int]]) -> list[memoryview]:
+        return await storage.read_ranges([ByteRange(file, base + at, n) for at, n in spans])
+
+    held = list(zip(ends, await read_afresh(ends), strict=True))
+
+    def find(offset: int, length: int) -> memoryview | None:
+        for (start, count), data in held:
+            if start <= offset and offset + length <= start + count:
+                return data[offset - start : offset - start + length]
+        return None
+
+    async def read(spans: Sequence[tuple[int, int]]) -> list[memoryview]:
+        found = [find(*span) for span in spans]
+        missing = [span for span, data in zip(spans, found, strict=True) if data is None]
+        fresh = iter(await read_afresh(missing))
+        return [next(fresh) if data is None else data for data in found]
+
+    return read
+
+
+def _explain_foreign(location: str, start: bytes) -> DamagedFileError:
+    if start.startswith(b"version https://git-lfs"):
+        return DamagedFileError(
+            f"{location} is a Git LFS pointer, not the data; run `git lfs pull`"
+        )
+    return DamagedFileError(
+        f"{location} is not a torch file, or its start is damaged; copy or save it again"
+    )
+
+
+class Reader:
+    """Opens the files of one job, and numbers their entries."""
+
+    def __init__(self, *, read_headers: bool = False) -> None:
+        self.entries: dict[int, Entry] = {}
+        self._read_headers = read_headers
+        self._files = 0
+        self._trees: dict[bytes, tuple[Any, dict[str, Storage]]] = {}
+
+    def reserve(self) -> int:
+        """A file's first entry number. Taken before any wait, so that the order is fixed."""
+        self._files += 1
+        return self._files << _ENTRY_BITS
+
+    def whole_file(self, file: FileInfo) -> Stored:
+        """Any file, as it is."""
+        return Stored(Entry(self.reserve(), file, "", 0, file.size, None), 0, file.size)
+
+    async def open_all(self, files: Sequence[FileInfo], **options: bool) -> list[TorchFile]:
+        numbered = [(file, self.reserve()) for file in files]
+        return await map_bounded(
+            lambda item: self.open(item[0], first=item[1], **options), numbered, FILES_AT_ONCE
+        )
+
+    async def open(
+        self,
+        file: FileInfo,
+        *,
+        first: int | None = None,
+        span: tuple[int, int] | None = None,
+        scalars: bool = False,
+        shares_tree: bool = False,
+    ) -> TorchFile:
+        """Open a file, or the torch file at `span` (offset, length) of a larger one.
+
+        With `scalars`, tensors of one element are read at once. With `shares_tree`, files with
+        equal pickles get the same tree, which must then not be written out.
+        """
+        first = first or self.reserve()
+        base, size = span or (0, file.size)
+        if not size:
+            raise DamagedFileError(f"{file.location} is empty; copy or save it again")
+        read = await _span_reader(file, base, size)
+        start = bytes((await read([(0, min(size, 64))]))[0])
+        with interpreting(file.location):
+            if start.startswith(zip_records.LOCAL_MAGIC):
+                found = await zip_reader.read_entries(
+                    size, read, file.location, read_headers=self._read_headers
+                )
+                saved_as, tree, storages, data = await self._read_zip(
+                    file, found, read, shares_tree
+                )
+            elif torch_legacy.is_legacy(start):
+                tree, storages, data = await torch_legacy.read_legacy(size, read, file.location)
+                saved_as, found = "", list(data.values())
+            else:
+                raise _explain_foreign(file.location, start)
+            has_crcs = any(entry.crc for entry in found)
+            entries = {
+                key: Entry(
+                    first + i, file, e.name, base + e.offset, e.size, e.crc if has_crcs else None
+                )
+                for i, (key, e) in enumerate(data.items())
+            }
+            self.entries.update((entry.number, entry) for entry in entries.values())
+            signature = repr([(e.size, e.crc) for e in found]) if has_crcs else repr(file)
+            small = await _read_scalars(entries, read, base) if scalars else {}
+            opened = TorchFile(file, tree, saved_as, entries, small, signature, has_crcs)
+            if not shares_tree:
+                for stored in storages.values():
+                    stored.data = opened.content(stored)
+        return opened
+
+    async def _read_zip(
+        self, file: FileInfo, found: list[ZipEntry], read: ReadSpans, shares_tree: bool
+    ) -> tuple[str, Any, dict[str, Storage], dict[str, ZipEntry]]:
+        by_name = {entry.name.partition("/")[2]: entry for entry in found}
+        pickled = by_name["data.pkl"]
+        if pickled.size > pickle_reader.MOST_BYTES:
+            raise pickle_reader.too_large(file.location)
+        if "byteorder" in by_name and by_name["byteorder"].size == len("big"):
+            raise UnsupportedError(f"{file.location} is big-endian, which is not supported")
+        text = bytes((await read([(pickled.offset, pickled.size)]))[0])
+        if any(entry.crc for entry in found):
+            _require_crc(Entry(0, file, pickled.name, 0, pickled.size, pickled.crc), text)
+        parsed = self._trees.get(text) if shares_tree else None
+        if parsed is None:
+            parsed = read_tree(io.BytesIO(text), file.location)
+            if shares_tree and len(self._trees) < _SHARED_PICKLES:
+                self._trees[text] = parsed
+        data = {name[5:]: entry for name, entry in by_name.items() if name.startswith("data/")}
+        return pickled.name.partition("/")[0], *parsed, data
+
+
+def _require_crc(entry: Entry, data: bytes) -> None:
+    if entry.crc is not None and crc32(data) != entry.crc:
+        raise DamagedFileError(f"{crc_error(entry)}; copy it again, or use an earlier checkpoint")
+
+
+async def _read_scalars(
+    entries: dict[str, Entry], read: ReadSpans, base: int
+) -> dict[str, Constant]:
+    small = [(key, e) for key, e in entries.items() if 0 < e.size <= _SCALAR_BYTES][:_MOST_SCALARS]
+    blocks = await read([(entry.offset - base, entry.size) for _, entry in small])
+    scalars = {key: Constant(bytes(data)) for (key, _), data in zip(small, blocks, strict=True)}
+    for key, entry in small:
+        _require_crc(entry, scalars[key].data)
+    return scalars

@@ -1,0 +1,225 @@
+"""Puts together the description of a checkpoint as DeepSpeed saves it."""
+
+from collections.abc import Sequence
+
+from shardmill_workers.checkpoint.config import Config
+from shardmill_workers.checkpoint.description import Checkpoint, Layout, Optimizer, Parameter, Shard
+from shardmill_workers.checkpoint.files import Reader, TorchFile, interpreting
+from shardmill_workers.checkpoint.folder import (
+    MissingFilesError,
+    TagFolder,
+    name_some,
+    optimizer_file_name,
+)
+from shardmill_workers.checkpoint.layouts import experts, flat, module, pipeline, ranks, stage3
+from shardmill_workers.checkpoint.layouts.module import StateDict
+from shardmill_workers.checkpoint.layouts.stage0 import read_stage0
+from shardmill_workers.checkpoint.tensors import as_number
+from shardmill_workers.errors import DamagedFileError, UnsupportedError
+
+
+async def describe_native(folder: TagFolder, reader: Reader) -> Checkpoint:
+    if folder.has_folder("offloaded_tensors"):
+        raise _nvme_error(folder)
+    opened = await ranks.open_optimizer_files(folder, reader)
+    first = next(iter(opened.values()), None)
+    stage = ranks.saved_stage(first) if first else None
+    is_stage3 = stage == 3 if first else not folder.model_files
+    model_states = await ranks.open_model_states(folder, reader, stage3=is_stage3)
+    metadata = model_states[0].tree
+    config = Config(metadata.get("ds_config"))
+    if config.offloads_to_nvme:
+        raise _nvme_error(folder)
+    tp, pp = pipeline.parallel_sizes(folder, model_states)
+    _refuse_unsupported(folder, model_states[0], tp, has_shards=bool(first))
+
+    layout: Layout = "stage0"
+    grid: list[list[TorchFile]] = []
+    dp = ranks.rank_count(metadata.get("dp_world_size", 1))
+    if first:
+        grid = ranks.by_rank(folder, opened, len(model_states))
+        layout, dp = "stage3" if is_stage3 else flat.flat_layout(first), len(grid[0])
+        _require_one_save(first, model_states[0], dp, config)
+    if stage is None:
+        stage = int(bool(config.zero("stage") or not config.is_known)) if first else 0
+    checkpoint = Checkpoint(
+        layout, stage, dp, tp, pp, config, [], model_states, [], [*model_states, *opened.values()]
+    )
+    checkpoint.excludes_frozen = stage > 1 and metadata.get("frozen_param_shapes") is None
+    await _read_shards(checkpoint, folder, reader, grid)
+    _warn(checkpoint)
+    return checkpoint
+
+
+def _nvme_error(folder: TagFolder) -> UnsupportedError:
+    return UnsupportedError(
+        f"{folder.location} was saved with NVMe offload, which is not supported: its optimizer "
+        "state is in offloaded_tensors/; save it once with the offload set to cpu"
+    )
+
+
+def _refuse_unsupported(folder: TagFolder, file: TorchFile, tp: int, *, has_shards: bool) -> None:
+    metadata = file.tree
+    has_experts = bool(folder.expert_files or experts.autoep_layers(metadata))
+    is_zero = metadata.get("param_shapes") is not None
+    if is_zero and not has_shards:
+        count = ranks.rank_count(metadata.get("dp_world_size", 1))
+        is_bf16 = bool(Config(metadata.get("ds_config")).get("bf16", "enabled"))
+        names = [optimizer_file_name(rank, 0, is_bf16) for rank in range(count)]
+        raise MissingFilesError(folder.location, names)
+    if has_experts and tp > 1:
+        kind = "experts together with tensor parallelism"
+    elif not is_zero and (has_experts or has_shards or not isinstance(metadata["module"], dict)):
+        kind = "stage 0 with experts or a pipeline, which records no parameter names"
+    else:
+        return
+    raise UnsupportedError(f"{folder.location} uses {kind}; that is not supported")
+
+
+def _require_one_save(shard: TorchFile, model_states: TorchFile, dp: int, config: Config) -> None:
+    stated = model_states.tree.get("dp_world_size", dp)
+    if stated != dp and not config.zero("mics_shard_size"):
+        raise DamagedFileError(
+            f"{model_states.location} is of {stated} ranks and {shard.name} of {dp}: {ranks.MIXED}"
+        )
+    if all(file.tree.get("ds_config") is not None for file in (shard, model_states)):
+        ranks.require_agreement([model_states, shard], "ds_config", lambda f: f.tree["ds_config"])
+
+
+async def _read_shards(
+    checkpoint: Checkpoint, folder: TagFolder, reader: Reader, grid: list[list[TorchFile]]
+) -> None:
+    state_dicts = [module.read_module(file) for file in checkpoint.model_states]
+    optimizers = []
+    for mp, file in enumerate(checkpoint.model_states):
+        with interpreting(grid[mp][0].location if grid else file.location):
+            if checkpoint.layout == "stage0":
+                optimizers.append(await read_stage0(file, state_dicts[mp]))
+            elif checkpoint.layout == "stage3":
+                optimizers.append(stage3.read_stage3(grid[mp], file))
+            else:
+                optimizers.append(flat.read_flat(grid[mp], file, checkpoint.config))
+    _require_one_step(checkpoint, optimizers, grid)
+    layers = await _read_layers(checkpoint, folder, reader, optimizers)
+    for mp, optimizer in enumerate(optimizers):
+        file = checkpoint.model_states[mp]
+        with interpreting(file.location):
+            if layers:
+                shard = _pipeline_shard(checkpoint, mp, optimizers, layers)
+            else:
+                shard = await _shard(checkpoint, folder, reader, mp, optimizer, state_dicts[mp])
+        checkpoint.shards.append(shard)
+    checkpoint.files += checkpoint.side_files
+    if others := [name for state_dict in state_dicts + layers for name in state_dict.others]:
+        checkpoint.warnings.append(
+            f"the model's state dict has entries that are not tensors ({name_some(others)}); "
+            "only the model states keep them"
+        )
+
+
+def _require_one_step(
+    checkpoint: Checkpoint, optimizers: Sequence[Optimizer], grid: list[list[TorchFile]]
+) -> None:
+    """Compare the ranks that share no partitioned group: other stages, slices and experts."""
+    for index in range(min(len(optimizer.groups) for optimizer in optimizers) if grid else 0):
+        steps = [
+            (files[0], as_number(variant[0].scalars.get("step")))
+            for optimizer, files in zip(optimizers, grid, strict=True)
+            for variant in optimizer.groups[index].variants
+            if variant and "step" in variant[0].scalars
+        ]
+        if other := next((item for item in steps if item[1] != steps[0][1]), None):
+            raise DamagedFileError(
+                f"{steps[0][0].location} and the ranks of {other[0].name} disagree on the step of "
+                f"group {index} ({steps[0][1]} and {other[1]}): {ranks.MIXED}"
+            )
+
+
+async def _read_layers(
+    checkpoint: Checkpoint, folder: TagFolder, reader: Reader, optimizers: Sequence[Optimizer]
+) -> list[StateDict]:
+    """For a pipeline: the state dict of each tensor-parallel rank."""
+    if isinstance(checkpoint.metadata.get("module"), dict):
+        return []
+    if not folder.layer_files:
+        checkpoint.warnings.append(
+            f"{folder.location} has no layer files, so any frozen weights and buffers are missing"
+        )
+        return []
+    tp = checkpoint.tp
+    trained = [[p for o in optimizers[rank::tp] for p in o.parameters()] for rank in range(tp)]
+    pipeline.require_layer_files(folder, tp, [parameter.name for parameter in trained[0]])
+    checkpoint.side_files += await reader.open_all(list(folder.layer_files.values()))
+    files = dict(zip(folder.layer_files, checkpoint.side_files, strict=True))
+    return [
+        await pipeline.read_layers(
+            {n: f for (r, n), f in files.items() if r == rank}, trained[rank]
+        )
+        for rank in range(tp)
+    ]
+
+
+def _pipeline_shard(
+    checkpoint: Checkpoint, mp: int, optimizers: Sequence[Optimizer], layers: list[StateDict]
+) -> Shard:
+    """The first stage gets all that is not trained, since layer files do not name their stage."""
+    tp, state_dict = checkpoint.tp, layers[mp % checkpoint.tp]
+    stages = [file.tree for file in checkpoint.model_states[mp % tp :: tp]]
+    metadata = {
+        "buffer_names": [name for tree in stages for name in tree.get("buffer_names") or ()]
+    }
+    trained = {p.name for optimizer in optimizers[mp % tp :: tp] for p in optimizer.parameters()}
+    metadata["shared_params"] = checkpoint.metadata.get("shared_params")  # type: ignore[assignment]
+    shard = module.assemble_shard(
+        optimizers[mp], [], state_dict, metadata, trained=trained, holds_weights=True
+    )
+    return shard if mp < tp else Shard(optimizers[mp], [], {}, shard.model_dtypes)
+
+
+async def _shard(
+    checkpoint: Checkpoint,
+    folder: TagFolder,
+    reader: Reader,
+    mp: int,
+    optimizer: Optimizer,
+    state_dict: StateDict,
+) -> Shard:
+    file, is_stage3 = checkpoint.model_states[mp], checkpoint.layout == "stage3"
+    metadata = dict(file.tree)
+    frozen: list[Parameter]
+    if is_stage3:
+        frozen, others = await stage3.read_frozen(folder, reader, file, mp, checkpoint.dp)
+        checkpoint.files += others
+    else:
+        frozen = module.whole_frozen(file)
+    if infos := [info for (rank, _, _), info in sorted(folder.expert_files.items()) if rank == mp]:
+        experts.require_expert_files(folder, mp, metadata)
+        expert_files = await reader.open_all(infos)
+        checkpoint.side_files += expert_files
+        experts.add_expert_files(state_dict, expert_files, metadata)
+        # The model states list only rank 0's experts; the expert files have all of them.
+        layers = experts.autoep_layers(metadata)
+        frozen = [p for p in frozen if not experts.is_expert_name(p.name, layers)]
+        buffers = set(map(experts.without_expert_number, metadata.get("buffer_names") or ()))
+        metadata["buffer_names"] = [
+            name for name in state_dict.tensors if experts.without_expert_number(name) in buffers
+        ]
+        metadata["frozen_param_shapes"] = None
+    trained = {p.name for p in experts.join_experts(optimizer.groups, metadata, state_dict.tensors)}
+    return module.assemble_shard(
+        optimizer, frozen, state_dict, metadata, trained=trained, holds_weights=not is_stage3
+    )
+
+
+def _warn(checkpoint: Checkpoint) -> None:
+    if unchecked := [file.name for file in checkpoint.files if not file.has_crcs]:
+        checkpoint.warnings.append(
+            f"saved without CRCs, so damage to their data cannot be seen: {name_some(unchecked)}"
+        )
+    taken, skipped = as_number(checkpoint.optimizer_step), checkpoint.metadata.get("skipped_steps")
+    if type(taken) in (int, float) and checkpoint.step is not None and type(skipped) is int:
+        if not checkpoint.step - skipped <= taken <= checkpoint.step:
+            checkpoint.warnings.append(
+                f"{checkpoint.model_states[0].name} is at step {checkpoint.step} but the optimizer "
+                f"at {taken:g}; unless the optimizer was restarted, they are not from one save"
+            )

@@ -1,0 +1,174 @@
+"""Recipes for byte strings. A recipe is a small rule, expanded into parts only in the workers."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from shardmill_workers.sizes import MIB
+from shardmill_workers.storage import Buffer, FileInfo
+
+PART_BYTES = MIB
+"""No part is much larger, so that work can be cut anywhere and stays in the CPU's cache."""
+
+Notes = set[tuple[str, str]]
+"""What was noticed on the way: a kind of finding, and the name that it concerns."""
+
+
+class Entry(NamedTuple):
+    """A stretch of a source file that one CRC covers."""
+
+    number: int
+    """Unique in a job, and in the order of files and offsets."""
+    file: FileInfo
+    name: str
+    offset: int
+    size: int
+    crc: int | None
+
+
+class Run:
+    """A part that is read from an entry. Fetching fills in `data` and `crc`."""
+
+    __slots__ = ("crc", "data", "entry", "length", "start")
+    data: memoryview
+    crc: int
+
+    def __init__(self, entry: Entry, start: int, length: int) -> None:
+        self.entry = entry
+        self.start = start
+        self.length = length
+
+
+class Derived:
+    """A part that is computed from others, or from nothing."""
+
+    __slots__ = ("compute", "inputs", "length")
+
+    def __init__(
+        self,
+        length: int,
+        inputs: Sequence[Sequence["Part"]],
+        compute: Callable[[list[Buffer], Notes], Buffer],
+    ) -> None:
+        self.length = length
+        self.inputs = inputs
+        self.compute = compute
+
+
+Part = Run | Derived
+
+
+def runs_of(part: Part) -> list[Run]:
+    if isinstance(part, Run):
+        return [part]
+    return [run for parts in part.inputs for inner in parts for run in runs_of(inner)]
+
+
+def value_of(part: Part, notes: Notes) -> Buffer:
+    """The bytes of a part whose runs have been fetched."""
+    if isinstance(part, Run):
+        return part.data
+    inputs = ([value_of(inner, notes) for inner in parts] for parts in part.inputs)
+    return part.compute([b[0] if len(b) == 1 else b"".join(b) for b in inputs], notes)
+
+
+class Content(ABC):
+    __slots__ = ()
+    size: int
+
+    @abstractmethod
+    def parts(self, start: int, stop: int) -> Iterator[Part]:
+        """Yield non-empty parts that make up these bytes, in order."""
+
+    @property
+    def spread(self) -> int:
+        """Over how many files its bytes are striped."""
+        return 1
+
+
+def _steps(start: int, stop: int) -> Iterator[tuple[int, int]]:
+    return ((first, min(PART_BYTES, stop - first)) for first in range(start, stop, PART_BYTES))
+
+
+def _ready(data: Buffer) -> Derived:
+    return Derived(len(data), (), lambda _inputs, _notes: data)
+
+
+@dataclass(slots=True, eq=False)
+class Stored(Content):
+    entry: Entry
+    offset: int
+    size: int
+
+    def parts(self, start: int, stop: int) -> Iterator[Part]:
+        for first in range(start, stop, PART_BYTES):
+            yield Run(self.entry, self.offset + first, min(PART_BYTES, stop - first))
+
+
+class Constant(Content):
+    __slots__ = ("data", "size")
+
+    def __init__(self, data: bytes) -> None:
+        self.data, self.size = data, len(data)
+
+    def parts(self, start: int, stop: int) -> Iterator[Part]:
+        return (_ready(self.data[first : first + length]) for first, length in _steps(start, stop))
+
+
+@dataclass(slots=True, eq=False)
+class Zeros(Content):
+    size: int
+
+    def parts(self, start: int, stop: int) -> Iterator[Part]:
+        return (_ready(bytes(length)) for _, length in _steps(start, stop))
+
+
+@dataclass(slots=True, eq=False)
+class Slice(Content):
+    """A stretch of another content, filled with zeros where it passes the end."""
+
+    whole: Content
+    offset: int
+    size: int
+
+    def parts(self, start: int, stop: int) -> Iterator[Part]:
+        real = max(start, min(stop, self.whole.size - self.offset))
+        if start < real:
+            yield from self.whole.parts(self.offset + start, self.offset + real)
+        if real < stop:
+            yield from Zeros(stop - real).parts(0, stop - real)
+
+    @property
+    def spread(self) -> int:
+        return self.whole.spread
+
+
+def overlaps(bounds: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """For pieces that begin at `bounds`: each one's index, and its own range within these bytes."""
+    index = bisect_right(bounds, start) - 1
+    while start < stop:
+        begin, end = bounds[index], min(bounds[index + 1], stop)
+        if start < end:
+            yield index, start - begin, end - begin
+        index, start = index + 1, end
+
+
+class Joined(Content):
+    __slots__ = ("_bounds", "_pieces", "_spread", "size")
+
+    def __init__(self, pieces: Iterable[Content]) -> None:
+        self._pieces = list(pieces)
+        self._bounds = list(accumulate((piece.size for piece in self._pieces), initial=0))
+        self._spread = max((piece.spread for piece in self._pieces), default=1)
+        self.size = self._bounds[-1]
+
+    def parts(self, start: int, stop: int) -> Iterator[Part]:
+        for index, first, last in overlaps(self._bounds, start, stop):
+            yield from self._pieces[index].parts(first, last)
+
+    @property
+    def spread(self) -> int:
+        return self._spread
