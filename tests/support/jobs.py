@@ -1,35 +1,11 @@
 """Runs jobs from tests."""
 
 import asyncio
-import pickle
 import subprocess
 import sys
 
-from shardmill_workers.engines.base import Engine
-from shardmill_workers.engines.execution import execute
+from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.pipeline.runner import JobControl, run_job
-
-
-class InlineEngine(Engine):
-    """Runs tasks in the test's own process, which saves starting workers."""
-
-    workers = 2
-
-    async def run(self, call, on_progress):
-        phase = pickle.loads(call.shared.pickled)
-        outcome = await execute(phase, call.payload, call.roots, on_progress)
-        if isinstance(outcome, Exception):
-            raise outcome
-        return pickle.loads(pickle.dumps(outcome))
-
-    def forget(self, shared):
-        pass
-
-    async def __aenter__(self):
-        return self
-
-    async def __aexit__(self, *error):
-        pass
 
 
 def run(request, control=None, engine=None):

@@ -31,6 +31,8 @@ class Call:
     roots: tuple[str, ...] | None
     shared: SharedData
     payload: bytes
+    landmarks: tuple[str, ...] = ()
+    """Locations that the task's machine must see as this one does."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Report:
 
 class Engine(ABC):
     workers: int
+    spans_machines: bool = False
 
     @abstractmethod
     async def run(self, call: Call, on_progress: OnProgress) -> Report:

@@ -1,6 +1,9 @@
 """Runs a task inside a worker, whichever engine started it."""
 
+import ctypes
+import os
 import pickle
+import threading
 import time
 import traceback
 from collections import Counter
@@ -11,6 +14,16 @@ from shardmill_workers.errors import ShardmillError
 from shardmill_workers.storage.scope import storage_scope
 
 _REPORT_SECONDS = 0.05
+_M_ARENA_MAX = -8
+
+
+def tune_process() -> None:
+    """Call once in each worker process, before its first task."""
+    # There is a worker for each CPU, so obstore must not start a thread for each CPU in each.
+    os.environ.setdefault("TOKIO_WORKER_THREADS", "2")
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        # With an arena for each thread, every one of them would keep its own freed buffers.
+        mallopt(_M_ARENA_MAX, 1)
 
 
 async def execute(
@@ -20,6 +33,7 @@ async def execute(
     work, shared = phase
     units, reported_at = 0, 0.0
     counters: Counter[str] = Counter()
+    lock = threading.Lock()  # a task may report from several threads
 
     def flush() -> None:
         nonlocal units, reported_at
@@ -29,18 +43,22 @@ async def execute(
 
     def advance(more: int, **counted: int) -> None:
         nonlocal units
-        units += more
-        counters.update(counted)
-        if time.monotonic() - reported_at >= _REPORT_SECONDS:
-            flush()
+        with lock:
+            units += more
+            if counted:
+                counters.update(counted)
+            if time.monotonic() - reported_at >= _REPORT_SECONDS:
+                flush()
 
     try:
         with storage_scope(roots) as traffic:
             result = await work(shared, pickle.loads(payload), advance)
     except ShardmillError as error:
         return error
-    except Exception:
+    except MemoryError:
+        return ShardmillError("a worker ran out of memory; use fewer --workers")
+    except (Exception, SystemExit):
         return TaskCrashedError(traceback.format_exc())
-    if counters:
+    if counters or units:
         flush()
     return Report(result, dict(traffic))

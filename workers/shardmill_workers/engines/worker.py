@@ -1,6 +1,8 @@
-"""A worker process. It talks to its parent over a socket, and ends when that closes."""
+"""A worker process. It talks to its parent over a socket, and never outlives it."""
 
 import asyncio
+import contextvars
+import ctypes
 import os
 import pickle
 import signal
@@ -8,11 +10,15 @@ import socket
 import struct
 import sys
 import threading
-from typing import Any
+import traceback
+from contextlib import suppress
+from typing import Any, NoReturn
 
-from shardmill_workers.engines.execution import execute
+from shardmill_workers.engines.base import TaskCrashedError
+from shardmill_workers.engines.execution import execute, tune_process
 
 HEADER = struct.Struct("<Q")
+_PR_SET_PDEATHSIG = 1
 
 
 def frame(message: object) -> bytes:
@@ -29,6 +35,7 @@ class _Worker:
         self._running: asyncio.Task[Any] | None = None
 
     def serve(self) -> None:
+        asyncio.set_event_loop(self._loop)
         threading.Thread(target=self._listen, daemon=True).start()
         self._loop.run_forever()
 
@@ -39,12 +46,14 @@ class _Worker:
                 while header := stream.read(HEADER.size):
                     message = pickle.loads(stream.read(*HEADER.unpack(header)))
                     self._loop.call_soon_threadsafe(self._handle, *message)
+                    del message
         finally:
             os._exit(0)
 
     def _send(self, *message: object) -> None:
-        with self._send_lock:
-            self._channel.sendall(frame(message))
+        data = frame(message)
+        with self._send_lock, suppress(ConnectionError):
+            self._channel.sendall(data)
 
     def _handle(self, kind: str, *arguments: Any) -> None:
         if kind == "run":
@@ -58,25 +67,77 @@ class _Worker:
     async def _run(
         self, key: str, pickled: bytes | None, payload: bytes, roots: tuple[str, ...] | None
     ) -> object:
+        task = self._running
+
+        def on_progress(*done: object) -> None:
+            if self._running is task:  # a thread may outlast its task
+                self._send("progress", *done)
+
+        self._send("started")
         if pickled is not None:
-            self._phases[key] = pickle.loads(pickled)
-        return await execute(
-            self._phases[key], payload, roots, lambda *done: self._send("progress", *done)
-        )
+            self._phases[key] = pickled
+        if isinstance(self._phases[key], bytes):
+            self._phases[key] = pickle.loads(self._phases[key])
+        return await execute(self._phases[key], payload, roots, on_progress)
 
     def _report(self, task: asyncio.Task[Any]) -> None:
         self._running = None
         try:
-            self._send("done", None if task.cancelled() else task.result())
-        except Exception as error:
-            self._send("done", RuntimeError(repr(error)))
+            self._send("done", task.result())
+        except (Exception, asyncio.CancelledError):
+            self._send("done", TaskCrashedError(traceback.format_exc()))
 
 
-def serve(channel: socket.socket) -> None:
-    # A terminal signals the whole process group; the parent decides what stops.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    _Worker(channel).serve()
+def _die_with(parent: int) -> None:
+    """The kernel does it, so it holds even while C code has the interpreter locked."""
+    if prctl := getattr(ctypes.CDLL(None), "prctl", None):
+        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(0)
+
+
+def _quiet_streams() -> None:
+    """The parent's standard output may be JSON that a program reads."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    try:
+        os.dup2(2, 1)
+    except OSError:
+        os.dup2(nothing, 1)
+    os.close(nothing)
+    stream = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    sys.stdout = sys.stderr = stream
+
+
+def serve(descriptor: int, parent: int) -> NoReturn:
+    """Starts with signals blocked."""
+    try:
+        _die_with(parent)
+        signal.set_wakeup_fd(-1)
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)):
+                signal.signal(number, signal.SIG_DFL)
+        # A terminal signals the whole process group; the parent decides what stops.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        _quiet_streams()
+        tune_process()
+        channel = socket.socket(fileno=descriptor)
+        channel.set_inheritable(False)
+        # A task's own child must not hide this process's death by holding the socket open.
+        os.register_at_fork(after_in_child=lambda: _drop(descriptor))
+        contextvars.Context().run(_Worker(channel).serve)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _drop(descriptor: int) -> None:
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, descriptor, inheritable=False)
+    os.close(nothing)
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])))
+    serve(int(sys.argv[1]), int(sys.argv[2]))

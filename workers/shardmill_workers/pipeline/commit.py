@@ -1,48 +1,261 @@
-"""Publishes a job's output on a local disk, whole or not at all."""
+"""A job's hold on its destination, from the claim to the commit, or to the removal of its work."""
 
+import asyncio
+import dataclasses
 import os
-import shutil
-from fnmatch import fnmatchcase
+import re
+import uuid
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
+from shardmill_workers import storage
+from shardmill_workers.concurrency import uninterrupted
 from shardmill_workers.errors import ShardmillError
+from shardmill_workers.pipeline import areas, documents, local_places, pointers
+from shardmill_workers.pipeline.blob_site import BlobSite
+from shardmill_workers.pipeline.claim import Claim, TakenOverError
+from shardmill_workers.pipeline.documents import Document
+from shardmill_workers.pipeline.fence import Fence, Written
+from shardmill_workers.pipeline.journal import Journal
+from shardmill_workers.pipeline.local_site import LocalSite
 from shardmill_workers.pipeline.plan import Destination, Staging
-from shardmill_workers.storage.os_errors import explained
+from shardmill_workers.pipeline.site import RECORD
+from shardmill_workers.storage import locations
+from shardmill_workers.storage.scope import is_allowed
+
+_RELEASE_SECONDS = 5.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Owner:
+    job: str
+    attempt: int
+    warn: Callable[[str], None]
+
+
+async def _read_state(area: str) -> Document | None:
+    state = await documents.read(await storage.stat(locations.join(area, areas.STATE)))
+    return state if state and re.fullmatch("[0-9a-f]{32}", str(state.get("stage"))) else None
+
+
+def _destination_of(state: Document, folder: str) -> Destination:
+    owns = state["owns"] if state["owns"] is None else tuple(state["owns"])
+    return Destination(folder, state["overwrite"], tuple(state["markers"]), owns)
 
 
 class Publication:
-    def __init__(self, destination: Destination) -> None:
-        self._destination = destination
-        parent, name = os.path.split(destination.folder)
-        self._work = os.path.join(parent, f".{name}.shardmill")
-        files = os.path.join(self._work, "files")
-        self.staging = Staging(files, files, (), os.path.join(self._work, "scratch"))
+    """Made by `claimed`. Left as it is, its work stays for a later attempt to resume."""
 
-    def _old_entries(self) -> list[str]:
-        folder, owns = self._destination.folder, self._destination.owns or ("*",)
-        names = os.listdir(folder) if os.path.exists(folder) else []
-        return [name for name in names if any(fnmatchcase(name, pattern) for pattern in owns)]
+    staging: Staging
+    fence: Fence
+    journal: Journal | None = None
 
-    async def prepare(self) -> None:
-        with explained("write", self._destination.folder):
-            if self._old_entries() and not self._destination.overwrite:
-                raise ShardmillError(
-                    f"{self._destination.folder} is not empty; pass --overwrite to replace it"
-                )
-            await self.discard()
-            os.makedirs(self.staging.files)
+    def __init__(self, destination: Destination, area: str, owner: Owner) -> None:
+        self._destination, self._area, self._owner = destination, area, owner
+        self._claim = Claim(area, destination.folder, destination.owns, owner.job, owner.attempt)
+        kind = BlobSite if locations.is_url(area) else LocalSite
+        self._site = kind(destination, area, self._claim, owner.warn)
+        self._state: Document | None = None
+        self._record: Document | None = None
+        self._is_cleared = False
+        self.has_begun = False
+        """Whether the work in the area is this attempt's, to remove if it fails."""
+        self.has_lost_workers = False
 
-    async def commit(self) -> None:
-        folder = self._destination.folder
-        with explained("write", folder):
-            os.makedirs(folder, exist_ok=True)
-            for name in self._old_entries():
-                os.rename(os.path.join(folder, name), os.path.join(self._work, f"old-{name}"))
-            for name in os.listdir(self.staging.files):
-                os.rename(os.path.join(self.staging.files, name), os.path.join(folder, name))
-            for location, text in self._destination.pointers:
-                with open(location, "w") as pointer:
-                    pointer.write(text)
-        await self.discard()
+    @property
+    def _stage(self) -> str:
+        assert self._state is not None
+        return locations.join(self._area, self._state["stage"])
+
+    async def _rival_areas(self) -> list[str]:
+        found, folder = await self._site.areas_within(), self._destination.folder
+        while True:
+            found += areas.of_whole(folder)
+            if folder == (folder := locations.parent(folder)):
+                return found
+
+    async def acquire(self) -> None:
+        await self._claim.acquire(self._site.make_area, self._rival_areas)
+        self._state = await _read_state(self._area)
+        self._record = await self._site.seize(self._state)
+        self._is_cleared = self._state is None
+
+    def belongs_to_job(self) -> bool:
+        return self._state is not None and bool(self._state["job"] == self._owner.job)
+
+    def _has_plan(self, fingerprint: str) -> bool:
+        return bool(fingerprint and self._state and self._state["fingerprint"] == fingerprint)
+
+    async def finish_commit(self, fingerprint: str = "") -> Document | None:
+        """Complete a commit that this job, or one with this plan, began; return its record."""
+        record = self._record
+        if record is None or not (self.belongs_to_job() or self._has_plan(fingerprint)):
+            return None
+        self.has_begun = True
+        self._claim.keep_alive()
+        if not await self._site.finish_commit(self._stage, record):
+            return None
+        await self._write_pointers(record)
+        return record
+
+    async def prepare(self, fingerprint: str) -> None:
+        earlier = self._state
+        may_resume = self._has_plan(fingerprint) and self._record is None
+        resumed = (
+            earlier if earlier and may_resume and await self._site.may_resume(earlier) else None
+        )
+        if earlier and not resumed:
+            await self._withdraw()
+            self._is_cleared = True
+        surveyed = await self._site.survey(resumed)
+        await pointers.require_writable(self._destination.pointers)
+        state = {
+            "job": self._owner.job,
+            "fingerprint": fingerprint,
+            "stage": resumed["stage"] if resumed else uuid.uuid4().hex,
+            "overwrite": self._destination.overwrite,
+            "markers": self._destination.markers,
+            "owns": self._destination.owns,
+            **surveyed,
+        }
+        if not resumed:
+            await self._remove_entries()
+        self._state, self._is_cleared, self.has_begun = state, False, True
+        self.has_lost_workers = resumed is not None
+        await documents.write(locations.join(self._area, areas.STATE), state, durable=True)
+        self._claim.keep_alive()
+        self.staging = await self._site.open_stage(self._stage)
+        folder, old_markers = self._destination.folder, self._site.old_markers
+        self.fence = Fence(folder, self._area, self._claim.location, old_markers)
+        if fingerprint:
+            self.journal = Journal(locations.join(self._stage, "journal"), self._claim)
+            if resumed:
+                await self.journal.load(await self._site.sizes(self._stage))
+
+    async def commit(self, written: Written, record: Document) -> None:
+        if self.journal is not None:
+            await self.journal.stop()
+        if self.has_lost_workers:
+            await self._site.abort_uploads()
+        await self._claim.verify()
+        record = {**record, "pointers": self._destination.pointers}
+        await self._site.commit(self._stage, written, record)
+        await self._write_pointers(record)
+
+    async def _write_pointers(self, record: Document) -> None:
+        if record["pointers"]:
+            await self._claim.verify()
+            await pointers.write_pointers(record["pointers"], self._stage, self._owner.warn)
+
+    async def _withdraw(self) -> None:
+        if self._state is not None:
+            await self._site.withdraw(self._state)
+            self._record = None
 
     async def discard(self) -> None:
-        shutil.rmtree(self._work, ignore_errors=True)
+        """Remove all that an unfinished job wrote. An output that is wholly in place stays."""
+        if self.journal is not None:
+            await self.journal.stop()
+        await self._claim.verify()
+        await self._withdraw()
+        self.end()
+
+    def end(self) -> None:
+        """Have the work area removed on leaving."""
+        self._is_cleared = True
+
+    async def _remove_entries(self) -> None:
+        """Empty the area, but for claims, in an order that is safe to interrupt."""
+        entries = await areas.entries(self._area)
+        steps: list[list[str]] = [[], [], []]
+        for entry in entries:
+            name = locations.relative(entry, self._area)
+            if not areas.matches(name, ["claim-*.json", "claim-*.json.tmp"]):
+                is_record = name == RECORD or name.startswith("commit-")
+                steps[2 if is_record else 1 if name == areas.STATE else 0].append(entry)
+        if any(steps):
+            await self._claim.verify()
+        for step in steps:
+            await areas.remove(step)
+
+    async def _leave(self) -> None:
+        try:
+            if self.journal is not None:
+                await self.journal.stop()
+            if self._is_cleared:
+                await self._claim.stop_beating()
+                await self._remove_entries()
+            elif self.has_begun:
+                async with asyncio.timeout(_RELEASE_SECONDS):
+                    await self._set_aside()
+        finally:
+            async with asyncio.timeout(_RELEASE_SECONDS):
+                await self._claim.release()
+            await self._site.leave()
+
+    async def _set_aside(self) -> None:
+        if await self._claim.is_held():
+            if self.journal is not None:
+                await self.journal.save()
+            return
+        # The new owner may have finished, and a late task of this one made the stage again.
+        await self._claim.stop_beating()
+        state = await _read_state(self._area)
+        if state is None or state["stage"] != locations.name(self._stage):
+            stale = [self._stage, self._claim.beat_location]
+            entries = await areas.entries(self._area)
+            await areas.remove(
+                [e for e in entries if any(locations.is_within(e, s) for s in stale)]
+            )
+
+    async def leave(self, *, quietly: bool) -> None:
+        try:
+            await uninterrupted(self._leave())
+        except (ShardmillError, TimeoutError) as error:
+            if not quietly and not isinstance(error, TakenOverError):
+                cause = str(error) or "the store does not answer"
+                self._owner.warn(f"{self._area} was left behind and can be removed: {cause}")
+
+
+@asynccontextmanager
+async def claimed(
+    destination: Destination, owner: Owner, area: str | None = None
+) -> AsyncIterator[Publication]:
+    if locations.is_url(destination.folder):
+        area = area or areas.inside(destination.folder, destination.owns)
+    elif area is None:
+        folder = await asyncio.to_thread(locations.resolve, destination.folder)
+        destination = dataclasses.replace(destination, folder=folder)
+        area = await asyncio.to_thread(local_places.choose_area, destination)
+    publication = Publication(destination, area, owner)
+    is_acquired = False
+    try:
+        await publication.acquire()
+        is_acquired = True
+        yield publication
+    finally:
+        await publication.leave(quietly=not is_acquired)
+
+
+async def find_areas(output: str, job: str) -> list[tuple[Destination, str]]:
+    """Without a plan, find a job's areas, and any that are left with no job's state in them.
+
+    `output` is the destination's folder, or a prefix of names in it.
+    """
+    folder, parent = await asyncio.to_thread(
+        lambda: (locations.resolve(output), locations.resolve(locations.parent(output)))
+    )
+    candidates = {}
+    beside = areas.beside(folder)
+    if is_allowed(beside) and await asyncio.to_thread(os.path.isdir, beside):
+        candidates[beside] = folder
+    for place in (folder, parent):
+        if is_allowed(place):
+            candidates |= dict.fromkeys(await areas.in_folder(place), place)
+    found = []
+    for area, place in candidates.items():
+        if (state := await _read_state(area)) is None:
+            found.append((Destination(place, False, (), owns=()), area))
+        elif state["job"] == job:
+            found.append((_destination_of(state, place), area))
+    return found

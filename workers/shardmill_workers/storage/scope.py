@@ -24,13 +24,17 @@ def storage_scope(roots: Sequence[str] | None) -> Iterator[Counter[str]]:
         _traffic.reset(traffic_token)
 
 
-def require_allowed(location: str) -> None:
-    """Code that opens a user's path without `storage` must call this first."""
+def is_allowed(location: str) -> bool:
     roots = _roots.get()
     if roots is None:
-        return
+        return True
     resolved = locations.resolve(location)
-    if not any(locations.is_within(resolved, root) for root in roots):
+    return any(locations.is_within(resolved, root) for root in roots)
+
+
+def require_allowed(location: str) -> None:
+    """Code that opens a user's path without `storage` must call this first."""
+    if not is_allowed(location):
         raise StorageError(
             f"{location} is, or links to, a place outside the daemon's roots; "
             "move it there, or start the daemon with another --root"

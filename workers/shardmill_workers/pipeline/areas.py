@@ -1,0 +1,118 @@
+"""Work areas: the hidden folders that hold a job's claim, journal and unfinished output."""
+
+import asyncio
+import hashlib
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+
+from shardmill_workers import storage
+from shardmill_workers.concurrency import uninterrupted
+from shardmill_workers.storage import locations
+from shardmill_workers.storage.os_errors import explained
+
+NAME = ".shardmill"
+STATE = "state.json"
+_LONGEST_NAME_BYTES = 200
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
+
+
+def inside(folder: str, owns: Sequence[str] | None = None) -> str:
+    """Jobs that own different names in one folder have different areas."""
+    return locations.join(folder, NAME if owns is None else f"{NAME}-{_digest(repr(sorted(owns)))}")
+
+
+def beside(folder: str) -> str:
+    name = locations.name(folder)
+    if len(os.fsencode(name)) > _LONGEST_NAME_BYTES:
+        name = _digest(name)
+    return locations.join(locations.parent(folder), f".{name}{NAME}")
+
+
+def of_whole(folder: str) -> list[str]:
+    """Where a job that writes all of a folder may have its area."""
+    return [inside(folder)] if locations.is_url(folder) else [inside(folder), beside(folder)]
+
+
+def is_inside_name(name: str) -> bool:
+    return name == NAME or fnmatchcase(name, f"{NAME}-{'[0-9a-f]' * 16}")
+
+
+def is_area_name(name: str) -> bool:
+    return is_inside_name(name) or fnmatchcase(name, f".*{NAME}")
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def is_owned(name: str, owns: Sequence[str] | None) -> bool:
+    """Whether a name, relative to a destination, is or lies in an entry that its job owns."""
+    entry = name.partition("/")[0]
+    return not is_inside_name(entry) and (owns is None or matches(entry, owns))
+
+
+async def in_folder(folder: str) -> list[str]:
+    """The areas of all jobs that write into a folder."""
+    if locations.is_url(folder):
+        entries = (await storage.list_folder(folder)).folders
+    else:  # a listing would stat every file
+        entries = [os.path.join(folder, name) for name in await asyncio.to_thread(names, folder)]
+    return [entry for entry in entries if is_inside_name(locations.name(entry))]
+
+
+def names(folder: str) -> list[str]:
+    with explained("list", folder), suppress(FileNotFoundError, NotADirectoryError):
+        return sorted(os.listdir(folder))
+    return []
+
+
+async def entries(area: str) -> list[str]:
+    if not locations.is_url(area):
+        return [os.path.join(area, name) for name in await asyncio.to_thread(names, area)]
+    return [file.location for file in await storage.walk(area)]
+
+
+async def remove(doomed: Sequence[str]) -> None:
+    """Remove what `entries` gave: objects, or local files and whole folders."""
+
+    def remove_trees() -> None:
+        for path in doomed:
+            remove_tree(path)
+
+    if doomed and locations.is_url(doomed[0]):
+        await storage.delete(doomed)
+    elif doomed:
+        await uninterrupted(asyncio.to_thread(remove_trees))
+
+
+def remove_tree(path: str) -> None:
+    with explained("remove", path), suppress(FileNotFoundError):
+        if os.path.islink(path) or not os.path.isdir(path):
+            os.unlink(path)
+            return
+        shutil.rmtree(path, ignore_errors=True)
+        if os.path.lexists(path):  # an old output may have been made read-only
+            _make_writable(path)
+            shutil.rmtree(path)
+
+
+def _make_writable(path: str) -> None:
+    for folder, _, _ in os.walk(path):
+        with suppress(OSError):
+            os.chmod(folder, 0o700)
+
+
+async def remove_if_empty(folders: Sequence[str]) -> None:
+    def remove_each() -> None:
+        for folder in folders:
+            with suppress(OSError):
+                os.rmdir(folder)
+
+    if not any(map(locations.is_url, folders)):
+        await asyncio.to_thread(remove_each)

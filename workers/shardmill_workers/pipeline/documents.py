@@ -1,0 +1,71 @@
+"""The small, versioned JSON files of a work area. Each appears whole or not at all."""
+
+import asyncio
+import json
+import os
+from contextlib import suppress
+from typing import Any
+
+from shardmill_workers import storage
+from shardmill_workers.concurrency import uninterrupted
+from shardmill_workers.errors import StorageError, UnsupportedError
+from shardmill_workers.storage import locations
+from shardmill_workers.storage.os_errors import explained
+from shardmill_workers.storage.scope import require_allowed
+
+VERSION = 1
+Document = dict[str, Any]
+
+
+def replace_file(path: str, data: bytes, temporary: str, *, durable: bool) -> None:
+    """Makes no folder, so a job whose work area was taken away cannot bring it back."""
+    try:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+        with open(os.open(temporary, flags, 0o666), "wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.rename(temporary, path)
+    except OSError:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def encode(document: Document) -> bytes:
+    return json.dumps({"version": VERSION, **document}).encode()
+
+
+async def write(location: str, document: Document, *, durable: bool = False) -> None:
+    data = encode(document)
+    if locations.is_url(location):
+        await storage.blob_store(location).put(location, [data])
+        return
+    require_allowed(location)
+    with explained("write", location):
+        await uninterrupted(
+            asyncio.to_thread(replace_file, location, data, f"{location}.tmp", durable=durable)
+        )
+
+
+async def read(file: storage.FileInfo | None) -> Document | None:
+    """Return None for a file that is gone, or that a power cut has left unreadable."""
+    if file is None:
+        return None
+    try:
+        document = json.loads(bytes(await storage.read(file)))
+    except (ValueError, RecursionError):
+        return None
+    except StorageError:
+        if (now := await storage.stat(file.location)) == file:
+            raise
+        return await read(now)
+    if not isinstance(document, dict) or not isinstance(document.get("version"), int):
+        return None
+    if document["version"] > VERSION:
+        raise UnsupportedError(
+            f"{file.location} was written by a newer shardmill; finish that job with it, "
+            "or remove the hidden folder that holds this file"
+        )
+    return document

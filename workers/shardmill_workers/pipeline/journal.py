@@ -1,0 +1,97 @@
+"""The tasks that have finished, so that a job taken up again can skip them.
+
+A task is entered only after its files are durable, so losing an entry costs time and nothing else.
+Blob stores cannot append, so the journal is a folder of small segments.
+"""
+
+import asyncio
+import json
+import time
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from shardmill_workers import storage
+from shardmill_workers.concurrency import cancel_and_wait, map_bounded
+from shardmill_workers.errors import StorageError
+from shardmill_workers.pipeline import documents
+from shardmill_workers.pipeline.claim import Claim, TakenOverError
+from shardmill_workers.pipeline.fence import Written
+from shardmill_workers.storage import locations
+
+_SHORTEST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 30.0
+
+
+class Entry(NamedTuple):
+    phase: str
+    task: str
+    result: Any
+    written: Written
+    counters: dict[str, int]
+
+
+def _survives_json(value: object) -> bool:
+    try:
+        return bool(json.loads(json.dumps(value)) == value)
+    except (TypeError, ValueError):
+        return False
+
+
+class Journal:
+    def __init__(self, folder: str, claim: Claim) -> None:
+        self._folder, self._claim = folder, claim
+        self._earlier: dict[tuple[str, str], Entry] = {}
+        self._waiting: list[Entry] = []
+        self._saving: asyncio.Task[None] | None = None
+        self._opened_at = time.monotonic()
+
+    async def load(self, sizes: Mapping[str, int]) -> None:
+        """Keep the entries whose files are all there; `sizes` is keyed as `Written` is."""
+        files = (await storage.list_folder(self._folder)).files
+        segments = await map_bounded(documents.read, files, 16)
+        entries = [Entry(**entry) for found in segments if found for entry in found["tasks"]]
+        sound = [
+            entry
+            for entry in entries
+            if all(sizes.get(name, -1) >= end for name, end in entry.written.items())
+        ]
+        self._earlier = {(entry.phase, entry.task): entry for entry in sound}
+        if len(sound) < len(entries):
+            # Another task may grow a lost file again, which would make its entry look sound.
+            await self._write(sound)
+            await storage.delete([file.location for file in files])
+
+    def take(self, phase: str, task: str) -> Entry | None:
+        return self._earlier.pop((phase, task), None)
+
+    def add(self, entry: Entry) -> None:
+        if _survives_json(entry.result):
+            self._waiting.append(entry)
+            if self._saving is None or self._saving.done():
+                self._saving = asyncio.create_task(self._save_soon())
+
+    async def _save_soon(self) -> None:
+        with suppress(StorageError, TakenOverError):  # the tasks will meet and report the same
+            while self._waiting:
+                # A crash then loses a hundredth of the work, and a long job makes few segments.
+                pause = (time.monotonic() - self._opened_at) / 100
+                await asyncio.sleep(
+                    min(max(pause, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+                )
+                await self.save()
+
+    async def save(self) -> None:
+        if count := len(self._waiting):
+            await self._write(self._waiting[:count])
+            del self._waiting[:count]
+
+    async def _write(self, entries: list[Entry]) -> None:
+        await self._claim.verify()
+        segment = locations.join(self._folder, f"{uuid.uuid4().hex}.json")
+        await documents.write(segment, {"tasks": [entry._asdict() for entry in entries]})
+
+    async def stop(self) -> None:
+        if self._saving is not None:
+            await cancel_and_wait([self._saving])

@@ -1,0 +1,90 @@
+"""The steps of a commit that differ between a file system and a blob store."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+
+from shardmill_workers.errors import ShardmillError, StorageError
+from shardmill_workers.pipeline.claim import Claim
+from shardmill_workers.pipeline.documents import Document
+from shardmill_workers.pipeline.fence import Written
+from shardmill_workers.pipeline.plan import Destination, Staging
+
+RECORD = "record.json"
+"""Present from the moment that a commit begins. It holds the job's result."""
+
+
+class Site(ABC):
+    """A `stage` is the folder, in the work area, of one plan's unfinished output."""
+
+    old_markers: tuple[str, ...] = ()
+
+    def __init__(
+        self, destination: Destination, area: str, claim: Claim, warn: Callable[[str], None]
+    ) -> None:
+        self.destination, self.area, self.claim, self.warn = destination, area, claim, warn
+        self.folder = destination.folder
+
+    @abstractmethod
+    async def make_area(self) -> None: ...
+
+    @abstractmethod
+    async def areas_within(self) -> list[str]:
+        """The work areas of jobs that write into this job's folder or its part of it."""
+
+    @abstractmethod
+    async def seize(self, state: Document | None) -> Document | None:
+        """Take an earlier owner's means to commit away, and return its record if it had begun."""
+
+    @abstractmethod
+    async def may_resume(self, state: Document) -> bool:
+        """Whether the destination is still as the job of this state left it."""
+
+    @abstractmethod
+    async def survey(self, resumed: Document | None) -> Document:
+        """Refuse a destination that is in use, and return what the state must keep about it."""
+
+    @abstractmethod
+    async def open_stage(self, stage: str) -> Staging: ...
+
+    @abstractmethod
+    async def sizes(self, stage: str) -> dict[str, int]:
+        """Of the files that tasks may have written, keyed as `Written` is."""
+
+    @abstractmethod
+    async def commit(self, stage: str, written: Written, record: Document) -> None: ...
+
+    @abstractmethod
+    async def finish_commit(self, stage: str, record: Document) -> bool:
+        """Complete an interrupted commit. False if its files are gone."""
+
+    @abstractmethod
+    async def withdraw(self, state: Document) -> None:
+        """Undo, as far as the store allows, all that was done short of a complete commit."""
+
+    async def abort_uploads(self) -> None:  # noqa: B027 - most sites have none
+        """End the uploads of workers that died."""
+
+    @abstractmethod
+    async def leave(self) -> None:
+        """Remove the folders that this job made, where they are empty."""
+
+    def in_use(self, name: str) -> ShardmillError:
+        if self.destination.owns is None:
+            return ShardmillError(f"{self.folder} is not empty; pass --overwrite to replace it")
+        return ShardmillError(
+            f"{self.folder}/{name} already exists; pass --overwrite to replace it"
+        )
+
+    def require_written(self, written: Written, sizes: Mapping[str, int]) -> None:
+        for name, end in written.items():
+            if sizes.get(name, -1) < end:
+                raise StorageError(
+                    f"cannot commit {self.folder}: {name} was removed or cut short "
+                    "while the job ran; run it again"
+                )
+
+
+def marker_rank(name: str, markers: tuple[str, ...]) -> int:
+    """0 for an ordinary file; markers appear in the order of their patterns."""
+    return next((rank for rank, p in enumerate(markers, 1) if fnmatchcase(name, p)), 0)
