@@ -1,60 +1,71 @@
 """Makes a command of a function that builds a request, adding the options that all jobs take."""
 
-import asyncio
 import inspect
-import json
-import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from shardmill_workers.engines import create_engine
-from shardmill_workers.errors import ShardmillError, UsageError
+from shardmill.cli import options
+from shardmill.cli.embedded import run_embedded
+from shardmill.cli.signatures import Command, keyword_parameters, with_parameters
+from shardmill.cli.terminal import ShowResult, reporting_errors
+from shardmill_workers.errors import UsageError
 from shardmill_workers.pipeline.request import JobRequest
-from shardmill_workers.pipeline.runner import JobControl, run_job
 
-ShowResult = Callable[[dict[str, Any]], None]
+__all__ = ["ShowResult", "job_command", "reporting_errors", "run_embedded"]
 
 
-def _common_options(
+def _run(
+    request: JobRequest,
+    show: ShowResult,
     *,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the job as JSON.")] = False,
-    workers: Annotated[int | None, typer.Option(min=1, help="Worker processes.")] = None,
-) -> None: ...
+    as_json: options.AsJson = False,
+    quiet: options.Quiet = False,
+    workers: options.Workers = None,
+    engine: options.EngineName = "process",
+    ray_address: options.RayAddress = None,
+    server: options.Server = None,
+    token: options.Token = None,
+    ca_file: options.CaFile = None,
+    priority: Annotated[
+        int, options.setting("priority", "Higher runs first.", options.DAEMON, metavar="N")
+    ] = 0,
+    detach: Annotated[
+        bool,
+        typer.Option(
+            "--detach", help="Print the job's id, and do not wait.", rich_help_panel=options.DAEMON
+        ),
+    ] = False,
+) -> None:
+    output = {"as_json": as_json, "quiet": quiet}
+    if server:
+        from shardmill.cli.remote import run_remote
+        from shardmill.client.clients import Client
+
+        with Client(server, token, ca_file=ca_file) as client:
+            run_remote(client, request, show, priority=priority, detach=detach, **output)
+    elif detach:
+        raise UsageError("--detach goes with --server")
+    else:
+        run_embedded(
+            request, show, workers=workers, engine=engine, ray_address=ray_address, **output
+        )
 
 
-async def _run(request: JobRequest, workers: int | None, control: JobControl) -> dict[str, Any]:
-    async with create_engine("process", workers) as engine:
-        return await run_job(request, engine, control)
-
-
-def job_command(show: ShowResult) -> Callable[[Callable[..., JobRequest]], Callable[..., None]]:
+def job_command(show: ShowResult) -> Callable[[Callable[..., JobRequest]], Command]:
     """`show` prints a result for people; with `--json` the whole job is printed instead."""
 
-    def decorate(build: Callable[..., JobRequest]) -> Callable[..., None]:
-        def command(*, as_json: bool, workers: int | None, **flags: Any) -> None:
-            control = JobControl()
-            try:
-                result = asyncio.run(_run(build(**flags), workers, control))
-            except ShardmillError as error:
-                print(f"error: {error}", file=sys.stderr)
-                raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
-            for warning in control.warnings:
-                print(f"warning: {warning}", file=sys.stderr)
-            if as_json:
-                print(json.dumps({"result": result, "warnings": control.warnings}))
-            else:
-                show(result)
+    def decorate(build: Callable[..., JobRequest]) -> Command:
+        own = inspect.signature(build).parameters
 
-        parameters = [
-            parameter
-            for function in (build, _common_options)
-            for parameter in inspect.signature(function).parameters.values()
-        ]
-        command.__doc__ = build.__doc__
-        command.__dict__["__signature__"] = inspect.Signature(parameters)
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        @with_parameters([*own.values(), *keyword_parameters(_run)], build.__doc__)
+        def command(**flags: Any) -> None:
+            with reporting_errors(flags["as_json"]):
+                request = build(**{name: flags.pop(name) for name in own})
+                _run(request, show, **flags)
+
+        command.__dict__["show"] = show  # for `shardmill jobs`
         return command
 
     return decorate

@@ -1,23 +1,51 @@
 """The `shardmill` command. Only the module of the command that runs is imported."""
 
+import gc
 import sys
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
-# Each is a module of this package whose `command` is a function or a group of commands.
+from shardmill_workers import __version__
+
+# Each is a module of this package whose `command` is a function or a group of commands. It may
+# have a `command_class` that parses its arguments.
 _COMMANDS = ("convert", "inspect", "verify", "preprocess", "merge", "analyze", "serve", "jobs")
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"shardmill {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    _version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Convert checkpoints and prepare data for large-model training."""
+
+
 def main() -> None:
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-    app.callback(help="Convert checkpoints and prepare data for large-model training.")(
-        lambda: None
+    app = typer.Typer(
+        callback=_root,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
     )
+    gc.disable()  # imports make no garbage, and looking for some slows the start
     for name in [name for name in _COMMANDS if name in sys.argv[1:2]] or _COMMANDS:
-        command = import_module(f"shardmill.cli.{name}").command
-        if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
+        module = import_module(f"shardmill.cli.{name}")
+        if isinstance(module.command, typer.Typer):
+            app.add_typer(module.command, name=name)
         else:
-            app.command(name)(command)
+            app.command(name, cls=getattr(module, "command_class", None))(module.command)
+    gc.freeze()
+    gc.enable()
     app(prog_name="shardmill")

@@ -1,0 +1,1 @@
+"""The HTTP API and the daemon that serves it. Its routes are public; these modules are private."""

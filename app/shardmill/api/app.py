@@ -1,0 +1,29 @@
+"""Puts the web application together."""
+
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+
+from fastapi import FastAPI
+
+from shardmill.api.guard import Guard, Policy
+from shardmill.api.openapi import openapi_document
+from shardmill.api.problems import explain_errors
+from shardmill.api.routes import router
+from shardmill.jobs.service import JobService
+
+
+def create_app(service: JobService, policy: Policy, most_body_bytes: int) -> FastAPI:
+    # FastAPI's own docs pages load scripts from the internet; the dashboard has an offline one.
+    app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.state.service = service
+    app.state.most_body_bytes = most_body_bytes
+    app.openapi = cache(openapi_document)  # type: ignore[method-assign]
+    app.include_router(router)
+    if find_spec("shardmill.dashboard") and (
+        pages := getattr(import_module("shardmill.dashboard"), "router", None)
+    ):
+        app.include_router(pages)
+    app.add_middleware(Guard, policy=policy, metrics=service.metrics)
+    explain_errors(app)
+    return app

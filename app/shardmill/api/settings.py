@@ -1,0 +1,31 @@
+"""A daemon's settings. The `serve` command describes them and holds their defaults."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    host: str
+    port: int
+    state_dir: str
+    database_url: str | None = field(repr=False)
+    root: Sequence[str]
+    workers: int | None
+    engine: str
+    ray_address: str | None
+    token: Sequence[str] = field(repr=False)
+    read_token: Sequence[str] = field(repr=False)
+    token_file: str | None
+    allowed_host: Sequence[str]
+    tls_cert: str | None
+    tls_key: str | None
+    max_running: int
+    max_queued: int
+    max_polls: int
+    max_body_size: str
+    keep_days: float
+    lease_seconds: float
+    log_level: str
+    log_format: str
+    access_log: bool

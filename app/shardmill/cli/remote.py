@@ -1,0 +1,49 @@
+"""Submits a job to a daemon, and follows it."""
+
+import sys
+
+from shardmill.cli.progress import ProgressDisplay
+from shardmill.cli.terminal import ShowResult, conclude, print_json, tell
+from shardmill.client.clients import Client
+from shardmill.jobs.models import Job
+from shardmill_workers.errors import ShardmillError
+from shardmill_workers.pipeline.request import JobRequest
+
+
+def follow(client: Client, job_id: str, quiet: bool, timeout: float | None = None) -> Job:
+    try:
+        with ProgressDisplay(quiet) as display:
+
+            def update(job: Job) -> None:
+                display.warn(job.warnings)
+                if not job.finished:
+                    waits = {"phase": "queued", "total": 0} if job.state == "queued" else {}
+                    display.show({**job.progress.model_dump(), **waits})
+
+            return client.wait(job_id, timeout, on_progress=update)
+    except TimeoutError as error:
+        raise ShardmillError(str(error)) from None
+    except (KeyboardInterrupt, ConnectionError):
+        tell(f"job {job_id} goes on; `shardmill jobs wait` follows it, and `cancel` stops it")
+        raise
+
+
+def run_remote(
+    client: Client,
+    request: JobRequest,
+    show: ShowResult,
+    *,
+    priority: int,
+    detach: bool,
+    as_json: bool,
+    quiet: bool,
+) -> None:
+    # Relative paths mean what they do in the user's shell, not in the daemon's folder.
+    job = client.submit(request.normalized(), priority=priority)
+    if not detach:
+        job = follow(client, job.id, quiet)
+        sys.exit(conclude(job.model_dump(mode="json"), show, as_json))
+    if as_json:
+        print_json(job.model_dump(mode="json"))
+    else:
+        print(job.id)

@@ -1,0 +1,1 @@
+"""Jobs: their records, their store and the daemon's scheduler. Private."""

@@ -1,0 +1,54 @@
+"""Which locations a daemon's jobs may name."""
+
+import os
+from collections.abc import Iterable
+
+from shardmill.jobs.refusals import ForbiddenError
+from shardmill.jobs.submission import invalid
+from shardmill_workers.errors import StorageError, UsageError
+from shardmill_workers.pipeline.request import JobRequest
+from shardmill_workers.storage import locations
+from shardmill_workers.storage.scope import require_allowed, storage_scope
+
+_LONGEST_LOCATION = 4096  # PATH_MAX
+
+
+class Confinement:
+    """This gives an early answer. Storage checks the roots again whenever it opens a file."""
+
+    def __init__(self, roots: Iterable[str], own_files: Iterable[str] = ()) -> None:
+        self.roots = tuple(locations.resolve(locations.normalize(root, "--root")) for root in roots)
+        self._own_files = tuple(map(os.path.realpath, own_files))
+        for root in self.roots:
+            if not locations.is_url(root) and not os.path.isdir(root):
+                raise UsageError(f"--root {root} is not a folder")
+
+    def admit(self, asked: JobRequest) -> tuple[JobRequest, str | None]:
+        """Return the normalized request and its resolved output. It blocks on the file system."""
+        try:
+            for field, location in asked.named_locations():
+                if len(location) > _LONGEST_LOCATION:
+                    raise UsageError(f"{field} is over {_LONGEST_LOCATION:,} characters", field)
+            request = asked.normalized()
+        except UsageError as error:
+            raise invalid(error) from None
+        with storage_scope(self.roots):
+            for field, location in request.named_locations():
+                try:
+                    require_allowed(location)
+                except StorageError as error:
+                    raise ForbiddenError(str(error), [(field, str(error))]) from None
+                resolved = locations.resolve(location)
+                if any(locations.is_within(resolved, own) for own in self._own_files):
+                    raise _own_file(location, field)
+        output = request.output_location()
+        if output is None:
+            return request, None
+        if any(locations.overlap(output, own) for own in self._own_files):
+            raise _own_file(output, "destination")
+        return request, locations.resolve(output)
+
+
+def _own_file(location: str, field: str) -> ForbiddenError:
+    detail = f"{location} is or holds the daemon's own state, tokens or key; choose another place"
+    return ForbiddenError(detail, [(field, detail)])

@@ -1,0 +1,178 @@
+"""Connections to SQLite or PostgreSQL, and all that differs between the two."""
+
+import asyncio
+import os
+import sqlite3
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+import sqlalchemy as sa
+from alembic import command
+from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+
+from shardmill.jobs.refusals import StoreUnavailableError
+from shardmill.jobs.state_folder import SqliteFile
+from shardmill_workers.errors import ShardmillError, UsageError
+
+_DATABASE_ERRORS = (sa.exc.DBAPIError, sa.exc.TimeoutError, sqlite3.Error, OSError)
+
+# The time-out frees the lock of a daemon that stalls while it holds it.
+_TAKE_POSTGRES_LOCK = (
+    "SELECT set_config('idle_in_transaction_session_timeout', '3s', true), "
+    "pg_advisory_xact_lock(hashtext('shardmill'))"
+)
+
+
+class Database:
+    """Outside `exclusive` each statement commits alone, so a stalled daemon holds no row."""
+
+    def __init__(
+        self, engine: AsyncEngine, name: str, driver_errors: tuple[type[Exception], ...] = ()
+    ) -> None:
+        self._engine = engine
+        self._errors: tuple[type[Exception], ...] = (*_DATABASE_ERRORS, *driver_errors)
+        self.name = name
+        """Holds no credentials."""
+        self.is_shared = engine.dialect.name == "postgresql"
+        """Whether other daemons may be using it."""
+        self.now: sa.ColumnElement[float] = sa.literal_column(
+            "CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
+            if self.is_shared
+            else "((julianday('now') - 2440587.5) * 86400)",
+            sa.Double,
+        )
+        # SQLite's writers would otherwise queue by sleeping and trying again.
+        self._turn: AbstractAsyncContextManager[Any] = (
+            nullcontext() if self.is_shared else asyncio.Lock()
+        )
+
+    async def __aenter__(self) -> Self:
+        try:
+            async with self.exclusive() as connection:
+                if self.is_shared:  # Alembic takes its time between statements
+                    await connection.exec_driver_sql(
+                        "SET LOCAL idle_in_transaction_session_timeout = '120s'"
+                    )
+                await connection.run_sync(self._migrate)
+        except BaseException:
+            await self._engine.dispose()
+            raise
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._engine.dispose()
+
+    @asynccontextmanager
+    async def reading(self) -> AsyncIterator[AsyncConnection]:
+        try:
+            async with self._engine.connect() as connection:
+                yield connection
+        except self._errors as error:
+            cause = getattr(error, "orig", None) or error
+            raise StoreUnavailableError(
+                f"the job database {self.name} is unavailable: {str(cause) or 'no answer'}"
+            ) from error
+
+    @asynccontextmanager
+    async def writing(self) -> AsyncIterator[AsyncConnection]:
+        async with self._turn, self.reading() as connection:
+            yield connection
+
+    @asynccontextmanager
+    async def exclusive(self) -> AsyncIterator[AsyncConnection]:
+        """A transaction that no other such transaction overlaps, in any daemon."""
+        async with self.writing() as connection:
+            if self.is_shared:
+                await connection.execution_options(isolation_level="READ COMMITTED")
+            async with connection.begin():
+                await connection.exec_driver_sql(
+                    _TAKE_POSTGRES_LOCK if self.is_shared else "BEGIN IMMEDIATE"
+                )
+                yield connection
+
+    def _migrate(self, connection: sa.Connection) -> None:
+        config = Config(attributes={"connection": connection})
+        scripts = str(Path(__file__).with_name("migrations"))
+        config.set_main_option("script_location", scripts.replace("%", "%%"))
+        known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
+        version = MigrationContext.configure(connection).get_current_revision()
+        if version is not None and version not in known:
+            raise ShardmillError(
+                f"the job database {self.name} has schema version {version}, which a newer "
+                "shardmill or another program wrote; upgrade shardmill, or use another database"
+            )
+        command.upgrade(config, "head")
+
+
+def sqlite_database(file: SqliteFile) -> Database:
+    if sqlite3.sqlite_version_info < (3, 35):
+        raise ShardmillError(
+            f"this Python has SQLite {sqlite3.sqlite_version}, and the daemon needs 3.35; "
+            "use a newer Python build, or PostgreSQL with --database-url"
+        )
+
+    def connect() -> Any:
+        import aiosqlite
+
+        uri = f"file:{quote(os.fsencode(file.path))}?nolock={int(not file.has_locks)}"
+        return aiosqlite.connect(uri, uri=True, timeout=30)
+
+    engine = create_async_engine(
+        "sqlite+aiosqlite://",
+        async_creator=connect,
+        isolation_level="AUTOCOMMIT",
+        poolclass=sa.AsyncAdaptedQueuePool,
+        pool_size=4 if file.wal else 1,  # without WAL, readers and a writer shut each other out
+        max_overflow=0,
+    )
+
+    @sa.event.listens_for(engine.sync_engine, "connect")
+    def configure(connection: Any, _record: object) -> None:
+        cursor = connection.cursor()
+        cursor.execute(f"PRAGMA journal_mode = {'WAL' if file.wal else 'DELETE'}")
+        cursor.execute("PRAGMA synchronous = FULL")
+        cursor.close()
+
+    return Database(engine, file.path)
+
+
+def postgres_database(url: str) -> Database:
+    """Takes libpq's URLs, `sslmode` and the `PG*` variables included."""
+    import asyncpg  # type: ignore[import-untyped]
+
+    scheme, _, rest = url.partition("://")
+    dsn = f"postgresql://{rest}"
+    try:
+        parsed = sa.make_url(dsn)
+    except (ValueError, sa.exc.ArgumentError):
+        parsed = None
+    # Not echoed, and a second "@" is refused: a part of the password would pass for the host.
+    if not parsed or scheme.split("+")[0] not in ("postgresql", "postgres") or rest.count("@") > 1:
+        raise UsageError(
+            "--database-url must look like postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with "
+            "special characters percent-encoded; for SQLite, give --state-dir instead"
+        )
+
+    async def connect() -> Any:
+        try:
+            return await asyncpg.connect(dsn, timeout=5, command_timeout=60)
+        except ValueError:
+            raise UsageError("--database-url has a wrong port or option") from None
+
+    engine = create_async_engine(
+        "postgresql+asyncpg://",
+        async_creator=connect,
+        isolation_level="AUTOCOMMIT",
+        pool_size=10,
+        max_overflow=0,
+        pool_timeout=10,
+        pool_pre_ping=True,
+    )
+    name = f"{parsed.host or 'localhost'}:{parsed.port or 5432}/{parsed.database or ''}"
+    return Database(engine, name, (asyncpg.PostgresError, asyncpg.InterfaceError))

@@ -1,0 +1,1 @@
+"""Alembic migrations, which the daemon applies as it starts."""

@@ -1,0 +1,107 @@
+"""The types of the HTTP API's answers, which the SDK returns too.
+
+Fields that a later daemon adds are kept, so an older client still reads its answers.
+"""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+
+class JobProgress(_Model):
+    """How far the current phase has come."""
+
+    phase: str
+    done: int
+    total: int
+    unit: str = Field(description="What `done`, `total` and `rate` count, such as `bytes`.")
+    rate: float = Field(description="Units a second, over the last few seconds.")
+    eta_seconds: float | None = Field(description="Until the end of this phase.")
+    counters: dict[str, int] = Field(description="Other counts, such as `documents`.")
+
+
+class JobError(_Model):
+    """Why a job failed, in the form of RFC 9457."""
+
+    type: str
+    title: str
+    detail: str = Field(description="Names the file, rank or line, and the remedy.")
+    field: str | None = Field(description="The request's field at fault, if it is one.")
+
+
+class PhaseTime(_Model):
+    name: str
+    seconds: float
+
+
+class RateSample(_Model):
+    seconds: float = Field(description="Since `started_at`.")
+    phase: str
+    unit: str
+    rate: float
+
+
+class JobSummary(_Model):
+    """A job as lists show it: without its result and history."""
+
+    id: str
+    kind: str
+    state: State
+    priority: int
+    request: dict[str, Any] = Field(description="With its defaults, and with absolute paths.")
+    progress: JobProgress
+    warnings: list[str]
+    error: JobError | None
+    attempts: int = Field(description="How often a daemon has started or resumed the job.")
+    cancel_requested: bool
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+    @property
+    def finished(self) -> bool:
+        return self.state not in ("queued", "running")
+
+
+class Job(JobSummary):
+    """A whole job."""
+
+    phases: list[PhaseTime] = Field(description="The finished phases of the latest attempt.")
+    throughput: list[RateSample] = Field(description="At most 120 samples of the rate.")
+    result: dict[str, Any] | None = Field(
+        description="Set once the job has succeeded; a failed `verify` has its findings here."
+    )
+
+
+class JobPage(_Model):
+    """Jobs, the newest first."""
+
+    jobs: list[JobSummary]
+    next_cursor: str | None = Field(description="The `cursor` of the next page, if there is one.")
+
+
+class FieldError(_Model):
+    field: str | None = Field(description="Null if the fault is not in one field.")
+    detail: str
+
+
+class Problem(_Model):
+    """A refusal, in the form of RFC 9457."""
+
+    type: str
+    title: str
+    status: int
+    detail: str
+    errors: list[FieldError] = Field(default_factory=list)
+
+
+class Health(_Model):
+    status: Literal["ok"]
+    version: str

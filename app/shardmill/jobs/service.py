@@ -1,0 +1,182 @@
+"""What the API asks of the daemon, in terms of jobs and free of HTTP."""
+
+import asyncio
+import hashlib
+import re
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+
+from shardmill.jobs.confinement import Confinement
+from shardmill.jobs.logs import log
+from shardmill.jobs.metrics import Metrics
+from shardmill.jobs.record import ACTIVE, Record, new_record, request_fields
+from shardmill.jobs.refusals import (
+    BusyError,
+    ConflictError,
+    NoSuchJobError,
+    StoreUnavailableError,
+)
+from shardmill.jobs.scheduler import Scheduler
+from shardmill.jobs.store import JobStore
+from shardmill.jobs.submission import load_request, parse_submission
+from shardmill.jobs.watch import Watch
+
+_ID = re.compile(r"[0-9a-f]{32}")
+_WATCH_SECONDS = 0.2
+_CANCEL_SECONDS = 2.0
+
+
+def version(record: Record) -> str:
+    """Changes with anything of note in a job; its rate and ETA drift without changing it."""
+    progress = record["progress"]
+    facts = (
+        [record[name] for name in ("state", "attempts", "cancel_requested", "finished_at")],
+        [progress[name] for name in ("phase", "done", "total", "counters")],
+        [len(record[name]) for name in ("warnings", "phases")],
+    )
+    return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
+
+
+def has_finished(record: Record) -> bool:
+    return record["state"] not in ACTIVE
+
+
+class JobService:
+    def __init__(
+        self,
+        store: JobStore,
+        scheduler: Scheduler,
+        confinement: Confinement,
+        watch: Watch,
+        metrics: Metrics,
+    ) -> None:
+        self.store = store
+        self.metrics = metrics
+        self.is_stopping = False
+        self._scheduler = scheduler
+        self._confinement = confinement
+        self._watch = watch
+        metrics.waiting_polls.set_function(lambda: watch.waiting)
+
+    async def submit(self, body: bytes, key: str | None) -> tuple[Record, bool]:
+        """Return the job, and whether it is new."""
+        asked, priority = parse_submission(body)
+        request, output = await asyncio.to_thread(self._confinement.admit, asked)
+        record = new_record(uuid.uuid4().hex, request_fields(request), priority)
+        record, is_new = await self.store.add(record, output, key)
+        if is_new:
+            log.info("queued %s", record["kind"], extra={"job_id": record["id"]})
+            self._scheduler.wake()
+        return self._freshen(record), is_new
+
+    async def get(self, job_id: str) -> Record:
+        if attempt := self._scheduler.running.get(job_id):
+            # One that is stopping may have lost the job, which only the database knows.
+            if not attempt.is_stopping:
+                return attempt.record()
+        elif not _ID.fullmatch(job_id):
+            raise NoSuchJobError(job_id)
+        return self._freshen(await self.store.get(job_id))
+
+    async def page(
+        self, states: Sequence[str], kinds: Sequence[str], before: int | None, limit: int
+    ) -> tuple[list[Record], int | None]:
+        """Return some jobs, and the `before` of the next page."""
+        records = await self.store.page(states, kinds, before, limit + 1)
+        following = records[limit - 1]["seq"] if len(records) > limit else None
+        return [self._freshen(record) for record in records[:limit]], following
+
+    def _freshen(self, record: Record) -> Record:
+        attempt = self._scheduler.running.get(record["id"])
+        is_ours = attempt and attempt.claim["attempts"] == record["attempts"]
+        return attempt.record() if attempt and is_ours and record["state"] == "running" else record
+
+    async def wait(
+        self,
+        job_id: str,
+        is_news: Callable[[Record], bool],
+        seconds: float,
+        has_left: Callable[[], Awaitable[bool]] | None = None,
+    ) -> Record:
+        """Return the job as soon as `is_news` says so, or as it is when the time is up."""
+        deadline = time.monotonic() + seconds
+        record = await self.get(job_id)
+        if seconds <= 0 or is_news(record):
+            return record
+        with self._watch.follow(job_id) as changed:
+            changed.set()  # it may have changed while it was read
+            while not self.is_stopping and (left := deadline - time.monotonic()) > 0:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(left, 1.0)):
+                        await changed.wait()
+                if has_left and await has_left():
+                    break
+                if changed.is_set():
+                    changed.clear()
+                    if is_news(record := await self.get(job_id)):
+                        break
+        return record
+
+    async def cancel(self, job_id: str) -> Record:
+        record = await self.get(job_id)
+        # First, so that a slow disk under the database does not hold the cancel up.
+        if attempt := self._scheduler.running.get(job_id):
+            attempt.cancel()
+        elif has_finished(record):
+            if record["state"] == "cancelled":
+                return record
+            raise ConflictError(f"job {job_id} has already {record['state']}")
+        log.info("cancel requested", extra={"job_id": job_id})
+        changed = await self.store.request_cancel(job_id)
+        if changed and has_finished(changed):
+            self.metrics.job_ended(changed, None)
+        self._announce(job_id)
+        with suppress(BusyError):
+            return await self.wait(job_id, has_finished, _CANCEL_SECONDS)
+        return await self.get(job_id)
+
+    async def retry(self, job_id: str) -> Record:
+        request = load_request((await self.get(job_id))["request"])
+        _, output = await asyncio.to_thread(self._confinement.admit, request)
+        record = await self.store.retry(job_id, output)
+        log.info("queued again", extra={"job_id": job_id})
+        self._announce(job_id)
+        return record
+
+    async def delete(self, job_id: str) -> None:
+        await self.get(job_id)
+        await self.store.delete(job_id)
+        log.info("deleted", extra={"job_id": job_id})
+        self._watch.notify(job_id)
+
+    def _announce(self, job_id: str) -> None:
+        self._watch.notify(job_id)
+        self._scheduler.wake()
+
+    def stop_waiting(self) -> None:
+        self.is_stopping = True
+        for job_id in self._watch.job_ids:
+            self._watch.notify(job_id)
+
+    async def watch_forever(self) -> None:
+        """Wake polls on progress, and on what other daemons do, with one query for them all."""
+        seen: dict[str, int] = {}
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            job_ids = self._watch.job_ids
+            elsewhere = [job_id for job_id in job_ids if job_id not in self._scheduler.running]
+            with suppress(StoreUnavailableError):
+                revisions = await self.store.revisions(elsewhere) if elsewhere else {}
+                for job_id in job_ids:
+                    if job_id not in revisions or revisions[job_id] != seen.get(job_id):
+                        self._watch.notify(job_id)
+                seen = revisions
+
+    async def expire_forever(self, age_seconds: float) -> None:
+        while True:
+            with suppress(StoreUnavailableError):
+                if count := await self.store.expire(age_seconds):
+                    log.info("expired %d finished jobs", count)
+            await asyncio.sleep(min(max(age_seconds / 2, 0.5), 600))

@@ -1,0 +1,97 @@
+"""The folder that holds a daemon's SQLite database, which only one daemon may use."""
+
+import errno
+import fcntl
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardmill_workers.errors import ShardmillError
+from shardmill_workers.storage import locations
+from shardmill_workers.storage.os_errors import explained
+
+# WAL needs shared memory that network file systems lack, so it is used only on known local ones.
+_LOCAL_FILE_SYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay"}
+_PULSE_SECONDS = 0.5
+_LOCK, _DATABASE = "daemon.lock", "jobs.sqlite3"
+
+
+@dataclass(frozen=True)
+class SqliteFile:
+    path: str
+    wal: bool
+    has_locks: bool
+
+
+def state_files(folder: str) -> list[str]:
+    names = (_LOCK, *(_DATABASE + suffix for suffix in ("", "-wal", "-shm", "-journal")))
+    return [os.path.join(folder, name) for name in names]
+
+
+def is_on_local_disk(path: str, mounts: str = "/proc/self/mounts") -> bool:
+    try:
+        lines = os.fsdecode(Path(mounts).read_bytes()).split("\n")
+    except OSError:
+        return False
+    deepest, file_system = "", ""
+    for _device, escaped, name, *_options in (line.split(" ") for line in lines if line):
+        point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped)
+        if locations.is_within(path, point) and len(point) >= len(deepest):
+            deepest, file_system = point, name
+    return file_system in _LOCAL_FILE_SYSTEMS
+
+
+@contextmanager
+def hold_state_folder(folder: str) -> Iterator[SqliteFile]:
+    folder = os.path.realpath(folder)
+    lock, database = Path(folder, _LOCK), os.path.join(folder, _DATABASE)
+    with explained("write", folder):
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        handle = lock.open("a")
+    with handle:
+        try:
+            fcntl.lockf(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            has_locks = True
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise _in_use(folder) from None
+            has_locks = False
+        if has_locks:
+            yield SqliteFile(database, wal=is_on_local_disk(folder), has_locks=True)
+        else:
+            with _pulsing(lock):
+                yield SqliteFile(database, wal=False, has_locks=False)
+
+
+@contextmanager
+def _pulsing(lock: Path) -> Iterator[None]:
+    """Stands in for a lock on a mount without any: a live daemon keeps changing the file."""
+    mine = os.urandom(8).hex()
+    lock.write_text(mine)
+    time.sleep(6 * _PULSE_SECONDS)
+    if lock.read_text() != mine:
+        raise _in_use(str(lock.parent))
+    stopped = threading.Event()
+
+    def pulse() -> None:
+        while not stopped.wait(_PULSE_SECONDS):
+            with suppress(OSError):
+                lock.write_text(os.urandom(8).hex())
+
+    threading.Thread(target=pulse, daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()
+
+
+def _in_use(folder: str) -> ShardmillError:
+    return ShardmillError(
+        f"another daemon is using {folder}; give this one its own --state-dir, "
+        "or share a queue through PostgreSQL with --database-url"
+    )

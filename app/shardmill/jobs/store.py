@@ -1,0 +1,164 @@
+"""What users do to stored jobs: add, read, cancel, retry and delete them."""
+
+import os
+from collections.abc import Collection, Sequence
+from urllib.parse import quote
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from shardmill.jobs.database import Database
+from shardmill.jobs.record import ACTIVE, Record, not_started
+from shardmill.jobs.refusals import BusyError, ConflictError, InvalidError, NoSuchJobError
+from shardmill.jobs.tables import jobs
+
+_SUMMARY_COLUMNS = [c for c in jobs.c if c.name not in ("phases", "throughput", "result")]
+_BY_ID = sa.select(jobs).where(jobs.c.id == sa.bindparam("job_id"))
+_EXPIRY_BATCH = 500
+
+
+def change(*conditions: sa.ColumnElement[bool]) -> sa.Update:
+    return sa.update(jobs).where(*conditions).values(revision=jobs.c.revision + 1)
+
+
+async def first(connection: AsyncConnection, statement: sa.Executable) -> Record | None:
+    row = (await connection.execute(statement)).mappings().first()
+    return None if row is None else dict(row)
+
+
+def _output_key(location: str | None) -> str | None:
+    return location and quote(os.fsencode(location.rstrip("/") + "/"), safe="/:")
+
+
+class JobStore:
+    def __init__(self, database: Database, most_queued: int) -> None:
+        self._database = database
+        self._most_queued = most_queued
+
+    async def add(self, record: Record, output: str | None, key: str | None) -> tuple[Record, bool]:
+        """Return the job, and whether it is new: a known idempotency key gives the old one."""
+        async with self._database.exclusive() as connection:
+            if key and (
+                old := await first(connection, sa.select(jobs).where(jobs.c.idempotency_key == key))
+            ):
+                # Fields that a later release added are not in the old request.
+                asked = {name: record["request"].get(name) for name in old["request"]}
+                if (old["request"], old["priority"]) != (asked, record["priority"]):
+                    raise InvalidError(
+                        f"this Idempotency-Key belongs to job {old['id']}, which was a different "
+                        "request; use a new key"
+                    )
+                return old, False
+            await self._admit(connection, output)
+            values = {**record, "output": _output_key(output), "idempotency_key": key}
+            await connection.execute(sa.insert(jobs), values)
+        return record, True
+
+    async def _admit(self, connection: AsyncConnection, output: str | None) -> None:
+        if key := _output_key(output):
+            rival = await connection.scalar(
+                sa.select(jobs.c.id)
+                .where(
+                    jobs.c.state.in_(ACTIVE),
+                    (sa.func.substr(jobs.c.output, 1, len(key)) == key)
+                    | (sa.func.substr(key, 1, sa.func.length(jobs.c.output)) == jobs.c.output),
+                )
+                .limit(1)
+            )
+            if rival:
+                detail = (
+                    f"the destination {output} is taken by job {rival}; wait for that job, "
+                    "cancel it, or choose another destination"
+                )
+                raise ConflictError(detail, [("destination", detail)])
+        queued = await connection.scalar(sa.select(sa.func.count()).where(jobs.c.state == "queued"))
+        if (queued or 0) >= self._most_queued:
+            raise BusyError(f"the queue is full ({self._most_queued:,} jobs); try again later")
+
+    async def get(self, job_id: str) -> Record:
+        async with self._database.reading() as connection:
+            row = (await connection.execute(_BY_ID, {"job_id": job_id})).mappings().first()
+        if row is None:
+            raise NoSuchJobError(job_id)
+        return dict(row)
+
+    async def page(
+        self, states: Sequence[str], kinds: Sequence[str], before: int | None, limit: int
+    ) -> list[Record]:
+        """The newest jobs whose `seq` is below `before`, without their large columns."""
+        query = sa.select(*_SUMMARY_COLUMNS).order_by(jobs.c.seq.desc()).limit(limit)
+        for column, wanted in ((jobs.c.state, states), (jobs.c.kind, kinds)):
+            if wanted:
+                query = query.where(column.in_(set(wanted)))
+        if before is not None:
+            query = query.where(jobs.c.seq < before)
+        async with self._database.reading() as connection:
+            result = await connection.execute(query)
+            names = list(result.keys())
+            return [dict(zip(names, row, strict=True)) for row in result]
+
+    async def revisions(self, job_ids: Collection[str]) -> dict[str, int]:
+        query = sa.select(jobs.c.id, jobs.c.revision).where(jobs.c.id.in_(job_ids))
+        async with self._database.reading() as connection:
+            return {row.id: row.revision for row in await connection.execute(query)}
+
+    async def counts(self) -> dict[str, int]:
+        query = sa.select(jobs.c.state, sa.func.count().label("jobs")).group_by(jobs.c.state)
+        async with self._database.reading() as connection:
+            return {row.state: row.jobs for row in await connection.execute(query)}
+
+    async def check(self) -> None:
+        async with self._database.reading() as connection:
+            await connection.execute(sa.select(jobs.c.seq).limit(1))
+
+    async def request_cancel(self, job_id: str) -> Record | None:
+        """A job that never started ends here. Any other may have left files, so a daemon ends it.
+
+        Returns None if the job had finished.
+        """
+        untouched = jobs.c.started_at.is_(None)
+        statement = change(jobs.c.id == job_id, jobs.c.state.in_(ACTIVE)).values(
+            cancel_requested=True,
+            state=sa.case((untouched, "cancelled"), else_=jobs.c.state),
+            finished_at=sa.case((untouched, self._database.now)),
+        )
+        async with self._database.writing() as connection:
+            return await first(connection, statement.returning(jobs))
+
+    async def retry(self, job_id: str, output: str | None) -> Record:
+        this_job = jobs.c.id == job_id
+        async with self._database.exclusive() as connection:
+            state = await connection.scalar(sa.select(jobs.c.state).where(this_job))
+            if state not in (None, "failed", "cancelled"):
+                raise ConflictError(
+                    f"only a failed or cancelled job can be retried; job {job_id} is {state}"
+                )
+            await self._admit(connection, output)
+            statement = change(this_job).values(
+                **not_started(), crashes=0, furthest=0, output=_output_key(output)
+            )
+            if record := await first(connection, statement.returning(jobs)):
+                return record
+        raise NoSuchJobError(job_id)
+
+    async def delete(self, job_id: str) -> None:
+        statement = sa.delete(jobs).where(jobs.c.id == job_id, jobs.c.state.not_in(ACTIVE))
+        async with self._database.writing() as connection:
+            if (await connection.execute(statement)).rowcount:
+                return
+        state = (await self.get(job_id))["state"]
+        raise ConflictError(f"job {job_id} is {state}; cancel it before deleting it")
+
+    async def expire(self, age_seconds: float) -> int:
+        """Delete the jobs that finished longer ago, in batches that keep no writer waiting."""
+        async with self._database.reading() as connection:
+            now = (await connection.execute(sa.select(self._database.now))).scalar_one()
+        old = jobs.c.finished_at < now - age_seconds
+        batch = sa.select(jobs.c.seq).where(old).limit(_EXPIRY_BATCH)
+        total = 0
+        while True:
+            async with self._database.writing() as connection:
+                result = await connection.execute(sa.delete(jobs).where(old, jobs.c.seq.in_(batch)))
+            total += result.rowcount
+            if result.rowcount < _EXPIRY_BATCH:
+                return total

@@ -1,0 +1,79 @@
+"""Validates the body of a submission against the request dataclasses."""
+
+import dataclasses
+import json
+import operator
+from collections.abc import Mapping
+from functools import reduce
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import Field, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from shardmill.jobs.refusals import InvalidError, MalformedError
+from shardmill_workers import kinds
+from shardmill_workers.errors import UsageError
+from shardmill_workers.pipeline.request import JobRequest, option
+
+MOST_PRIORITY = 100
+
+KINDS: dict[str, type[JobRequest]] = {
+    request_type.kind: request_type for request_type in get_args(kinds.AnyRequest)
+}
+
+
+def _submission_type(kind: str, request_type: type[JobRequest]) -> type:
+    """The request with a priority, and with `kind` required."""
+    priority = option("Higher runs first.", 0, ge=-MOST_PRIORITY, le=MOST_PRIORITY)
+    return dataclasses.make_dataclass(
+        request_type.__name__,
+        [("kind", Literal[kind], dataclasses.field()), ("priority", int, priority)],
+        bases=(request_type,),
+        namespace={"__doc__": request_type.__doc__, "__module__": __name__},
+        frozen=True,
+        kw_only=True,
+    )
+
+
+_ANY_SUBMISSION = reduce(operator.or_, (_submission_type(*item) for item in KINDS.items()))
+_BY_KIND: Any = Annotated[_ANY_SUBMISSION, Field(discriminator="kind")]
+SUBMISSION: TypeAdapter[Any] = TypeAdapter(_BY_KIND)
+
+
+def parse_submission(body: bytes | str) -> tuple[JobRequest, int]:
+    """Return the request and its priority."""
+    try:
+        submission = SUBMISSION.validate_json(body, strict=True)
+    except ValidationError as error:
+        raise _refusal(error.errors(include_url=False, include_input=False)) from None
+    except UsageError as error:
+        raise invalid(error) from None
+    request_type = KINDS[submission.kind]
+    fields = dataclasses.fields(request_type)
+    request = request_type(**{field.name: getattr(submission, field.name) for field in fields})
+    return request, submission.priority
+
+
+def load_request(stored: Mapping[str, Any]) -> JobRequest:
+    return parse_submission(json.dumps(stored))[0]
+
+
+def invalid(error: UsageError) -> InvalidError:
+    return InvalidError(str(error), [(error.field, str(error))])
+
+
+def _refusal(faults: list[ErrorDetails]) -> InvalidError | MalformedError:
+    first = faults[0]
+    if first["type"] == "json_invalid":
+        return MalformedError(f"the body cannot be read: {first['msg']}")
+    if first["type"].startswith("union_tag"):
+        detail = f"kind must be one of {', '.join(KINDS)}"
+        return InvalidError(detail, [("kind", detail)])
+    # A field that takes several types has a fault for each; the first says enough.
+    by_field: dict[str | None, str] = {}
+    for fault in faults[:100]:
+        field = str(fault["loc"][1])[:100] if len(fault["loc"]) > 1 else None
+        unknown = fault["type"] == "unexpected_keyword_argument"
+        by_field.setdefault(field, "This kind has no such field" if unknown else fault["msg"])
+    detail = "; ".join(f"{field or 'the body'}: {text}" for field, text in by_field.items())
+    return InvalidError(detail, list(by_field.items()))
