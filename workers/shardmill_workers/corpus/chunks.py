@@ -1,0 +1,59 @@
+"""A chunk is a counted run of good documents that one task can read quickly, in any phase.
+
+It is a range of plain lines in a source, or else a spool: the documents of other files, which the
+scan has unpacked into compressed frames in the scratch folder.
+"""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from shardmill_workers.corpus.reading.bridge import Bridge, Source
+from shardmill_workers.corpus.reading.decoding import zstd
+from shardmill_workers.corpus.reading.pieces import Piece, open_piece
+from shardmill_workers.corpus.reading.records import Batch, ReadOptions
+
+_LENGTH = struct.Struct("<Q")
+_SPOOL_OPTIONS = {
+    zstd.CompressionParameter.compression_level: 1,
+    zstd.CompressionParameter.checksum_flag: 1,
+}
+
+
+@dataclass(frozen=True)
+class Chunk:
+    piece: Piece
+    """Without a format, it is a spool."""
+    documents: int
+    size: int
+    """The bytes of its text."""
+
+
+def pack_frame(columns: list[list[str]]) -> tuple[bytes, int]:
+    """Return a frame of a spool, and the size of its text."""
+    plain = msgspec.msgpack.encode(columns)
+    packed = zstd.compress(plain, options=_SPOOL_OPTIONS)
+    return _LENGTH.pack(len(packed)) + packed, len(plain)
+
+
+def _unpack_frames(blocks: Iterator[bytes]) -> Iterator[Batch]:
+    waiting = bytearray()
+    for block in blocks:
+        waiting += block
+        while len(waiting) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(waiting)[0]
+            if len(waiting) < end:
+                break
+            plain = zstd.decompress(waiting[_LENGTH.size : end])
+            del waiting[:end]
+            yield Batch(msgspec.msgpack.decode(plain), size=len(plain))
+
+
+def read_chunk(chunk: Chunk, options: ReadOptions, bridge: Bridge) -> Iterator[Batch]:
+    """The scan has dealt with the batches' bad records. They can hold more than the chunk."""
+    piece, source = chunk.piece, Source(chunk.piece.file, bridge)
+    if piece.is_lines:
+        return open_piece(piece, source, options)[1]
+    return _unpack_frames(source.blocks(piece.start, piece.stop))

@@ -1,0 +1,92 @@
+"""The datasets that a job writes: their names, and the last phase, which joins their parts."""
+
+import glob
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import pairwise
+from os import fsencode
+from typing import Any
+
+import numpy as np
+
+from shardmill_workers import storage
+from shardmill_workers.corpus import joining, shards
+from shardmill_workers.corpus.shards import Cut
+from shardmill_workers.errors import ShardmillError, UsageError
+from shardmill_workers.formats.indexed import MANIFEST_SUFFIX, Pair, Shard, manifest_bytes
+from shardmill_workers.pipeline.plan import Destination, Phase, Run, Task
+from shardmill_workers.storage import FileInfo, locations
+
+_SHARD_NUMBER = "-" + "[0-9]" * 5
+_LONGEST_NAME_BYTES = 255
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: str
+    names: tuple[str, ...]
+    """Of the datasets, without any suffix."""
+    dtype: str
+    shard_bytes: int | None
+
+    def destination(
+        self, sources: Iterable[FileInfo], *, overwrite: bool, expected_bytes: int = 0
+    ) -> Destination:
+        """A dataset owns its names as one pair and as shards, so neither outlives the other."""
+        if max(len(fsencode(name + MANIFEST_SUFFIX)) for name in self.names) > _LONGEST_NAME_BYTES:
+            raise UsageError("the output prefix makes too long a file name", "destination")
+        stems = [glob.escape(name) for name in self.names]
+        pairs = [stem + number for stem in stems for number in ("", _SHARD_NUMBER)]
+        markers = (*(f"{pair}.idx" for pair in pairs), *(stem + MANIFEST_SUFFIX for stem in stems))
+        owns = (*(f"{pair}.bin" for pair in pairs), *markers)
+        folder = locations.resolve(self.folder)
+        for file in sources:
+            for location in (file.location, locations.resolve(file.location)):
+                is_owned = any(fnmatchcase(locations.name(location), name) for name in owns)
+                if is_owned and locations.resolve(locations.parent(location)) == folder:
+                    raise ShardmillError(
+                        f"{file.location} is both a source and a part of the output; "
+                        "choose another prefix, or leave it out of the sources"
+                    )
+        return Destination(self.folder, overwrite, markers, owns, expected_bytes=expected_bytes)
+
+    async def write(self, run: Run, parts: Mapping[str, Sequence[Pair]]) -> list[dict[str, Any]]:
+        """Join each dataset's parts, and describe the datasets."""
+        tasks: list[Task[joining.Writing]] = []
+        written: dict[str, list[Shard]] = {}
+        for (name, pairs), cuts in zip(parts.items(), await self._cuts(run, parts), strict=True):
+            written[name] = []
+            for number, (start, stop) in enumerate(pairwise([Cut(0), *cuts, Cut(len(pairs))])):
+                segments = shards.segments_between(pairs, start, stop)
+                shard = Shard(
+                    f"{name}-{number:05}" if self.shard_bytes else name,
+                    sequences=sum(len(segment.sequences) for segment in segments),
+                    documents=sum(len(segment.documents) for segment in segments),
+                    tokens=sum(len(segment.tokens) for segment in segments),
+                )
+                written[name].append(shard)
+                tasks += joining.writing_tasks(run.staging, shard, segments, self.dtype)
+        await run.phase(Phase("write", "bytes", joining.write, None, tasks))
+        for name, listed in written.items() if self.shard_bytes else ():
+            manifest = manifest_bytes(self.dtype, listed)
+            await storage.write_file(run.staging.path(name + MANIFEST_SUFFIX), manifest)
+        return [self._describe(name, listed) for name, listed in written.items()]
+
+    async def _cuts(self, run: Run, parts: Mapping[str, Sequence[Pair]]) -> list[list[Cut]]:
+        if self.shard_bytes is None:
+            return [[] for _ in parts]
+        most_tokens = self.shard_bytes // np.dtype(self.dtype).itemsize
+        tasks = [Task(name, len(pairs), pairs) for name, pairs in parts.items()]
+        found = await run.phase(Phase("cut shards", "files", shards.find_cuts, most_tokens, tasks))
+        return [[Cut(*cut) for cut in cuts] for cuts in found]
+
+    def _describe(self, name: str, listed: list[Shard]) -> dict[str, Any]:
+        return {
+            "prefix": locations.join(self.folder, name),
+            "dtype": self.dtype,
+            "documents": sum(shard.documents for shard in listed),
+            "sequences": sum(shard.sequences for shard in listed),
+            "tokens": sum(shard.tokens for shard in listed),
+            "shards": len(listed) if self.shard_bytes else None,
+        }

@@ -1,0 +1,120 @@
+"""Lets blocking readers, which run in a thread, use the async storage."""
+
+import asyncio
+import contextvars
+import threading
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+from shardmill_workers import storage
+from shardmill_workers.sizes import KIB
+from shardmill_workers.storage import ByteRange, FileInfo
+
+T = TypeVar("T")
+
+BLOCK_BYTES = 256 * KIB
+"""What the readers take at a time: little enough for a slow tokenizer to show progress."""
+
+
+class Bridge:
+    """Made on the event loop, and used from another thread."""
+
+    def __init__(self) -> None:
+        self.bytes_taken = 0
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.copy_context()  # holds the daemon's roots
+        self._lock = threading.Lock()
+        self._pending: set[Future[list[memoryview]]] = set()
+        self._closed = False
+
+    def read_each(
+        self, requests: Iterable[Sequence[ByteRange]], depth: int = 1
+    ) -> Iterator[list[memoryview]]:
+        """Answer each request in order, with at most `depth` of them in flight."""
+        started: deque[Future[list[memoryview]]] = deque()
+        for ranges in requests:
+            started.append(self._start(ranges))
+            if len(started) >= depth:
+                yield self._finish(started.popleft())
+        while started:
+            yield self._finish(started.popleft())
+
+    def _start(self, ranges: Sequence[ByteRange]) -> Future[list[memoryview]]:
+        with self._lock:
+            if self._closed:
+                raise CancelledError
+            future = self._context.copy().run(
+                asyncio.run_coroutine_threadsafe, storage.read_ranges(ranges), self._loop
+            )
+            self._pending.add(future)
+        return future
+
+    def _finish(self, future: Future[list[memoryview]]) -> list[memoryview]:
+        try:
+            return future.result()
+        finally:
+            with self._lock:
+                self._pending.discard(future)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for future in self._pending:
+                future.cancel()
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file to read, whose `content` may have been fetched already."""
+
+    file: FileInfo
+    bridge: Bridge
+    content: memoryview | None = None
+
+    def read(self, offset: int, length: int) -> memoryview:
+        """Return fewer bytes at the end of the file."""
+        length = min(length, self.file.size - offset)
+        if length <= 0:
+            return memoryview(b"")
+        self.bridge.bytes_taken += length
+        if self.content is not None:
+            return self.content[offset : offset + length]
+        return next(self.bridge.read_each([[ByteRange(self.file, offset, length)]]))[0]
+
+    def blocks(self, start: int, stop: int) -> Iterator[bytes]:
+        for window in self._windows(start, stop):
+            for at in range(0, len(window), BLOCK_BYTES):
+                block = bytes(window[at : at + BLOCK_BYTES])
+                self.bridge.bytes_taken += len(block)
+                yield block
+
+    def _windows(self, start: int, stop: int) -> Iterator[memoryview]:
+        if self.content is not None:
+            return iter([self.content[start:stop]])
+        hints = storage.traits(self.file.location)
+        requests = (
+            [ByteRange(self.file, at, min(hints.window_bytes, stop - at))]
+            for at in range(start, stop, hints.window_bytes)
+        )
+        return (window for (window,) in self.bridge.read_each(requests, hints.windows_ahead))
+
+
+async def pull(items: Callable[[Bridge], Generator[T, None, None]]) -> AsyncGenerator[T, None]:
+    """Run a blocking generator, an item at a time. Use `contextlib.aclosing`."""
+    bridge = Bridge()
+    generator = items(bridge)
+    step: asyncio.Future[T | None] | None = None
+    try:
+        while True:
+            step = asyncio.ensure_future(asyncio.to_thread(next, generator, None))
+            if (item := await asyncio.shield(step)) is None:
+                return
+            yield item
+    finally:
+        bridge.close()
+        if step is not None:  # a thread cannot be cancelled: it ends at its next read
+            await asyncio.gather(step, return_exceptions=True)
+        generator.close()

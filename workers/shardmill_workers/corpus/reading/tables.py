@@ -1,0 +1,141 @@
+"""Parquet and Arrow files. Imported only when one turns up, as pyarrow is slow to load."""
+
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmill_workers.corpus.reading.bridge import Source
+from shardmill_workers.corpus.reading.records import (
+    NOT_UTF8,
+    BadFileError,
+    BadRecordError,
+    missing_key,
+)
+from shardmill_workers.sizes import MIB
+
+_MOST_ROWS_AT_ONCE = 512
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+Rows = Iterator[tuple[int, object]]
+
+
+class _File(io.RawIOBase):
+    def __init__(self, source: Source) -> None:
+        self._source, self._position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = (0, self._position, self._source.file.size)[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._source.read(self._position, min(len(buffer), 16 * MIB))
+        memoryview(buffer).cast("B")[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def _columns(names: Sequence[str], keys: Sequence[str]) -> list[str]:
+    columns = [key if key in names else key.partition(".")[0] for key in keys]
+    for key, column in zip(keys, columns, strict=True):
+        if column not in names:
+            raise BadFileError(missing_key(key, names), line=0)
+    return list(dict.fromkeys(columns))
+
+
+def _records(batch: pa.RecordBatch) -> list[object]:
+    try:
+        records: list[object] = batch.to_pylist(maps_as_pydicts="strict")
+    except (ValueError, KeyError, OverflowError) as error:
+        if len(batch) > 1:
+            return [record for at in range(len(batch)) for record in _records(batch.slice(at, 1))]
+        reason = NOT_UTF8 if isinstance(error, UnicodeError) else "a value cannot be read"
+        return [BadRecordError(reason)]
+    return records
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    return max(1, min(_MOST_ROWS_AT_ONCE, rows * MIB // max(size, 1)))
+
+
+def _parquet_rows(source: Source, keys: Sequence[str], start: int, stop: int) -> Rows:
+    """A range takes the row groups whose share of the rows begins in its share of the bytes."""
+    file = pq.ParquetFile(
+        io.BufferedReader(_File(source), 1),
+        buffer_size=4 * MIB,
+        pre_buffer=False,
+        page_checksum_verification=True,
+    )
+    try:
+        columns = _columns(file.schema_arrow.names, keys)
+    except BadFileError:
+        if start:  # the first range speaks for the file
+            return
+        raise
+    first, total = 0, file.metadata.num_rows
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        if group.num_rows and start * total <= first * source.file.size < stop * total:
+            rows, row = _rows_at_once(group.num_rows, group.total_byte_size), first + 1
+            for batch in file.iter_batches(rows, [number], columns, use_threads=False):
+                yield from enumerate(_records(batch), row)
+                row += len(batch)
+            if row != first + group.num_rows + 1:
+                raise pa.ArrowInvalid(f"row group {number} has the wrong number of rows")
+        first += group.num_rows
+
+
+def _arrow_rows(source: Source, keys: Sequence[str]) -> Rows:
+    stream = io.BufferedReader(_File(source), MIB)
+    is_stream = bytes(source.read(0, 6)) != b"ARROW1"
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    if is_stream:
+        batches = reader = pa.ipc.open_stream(stream, options=options)
+    else:
+        reader = pa.ipc.open_file(stream, options=options)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    columns, row = _columns(reader.schema.names, keys), 1
+    for whole in batches:
+        batch = whole.select(columns)
+        _require_sound(batch)
+        step = _rows_at_once(len(batch), batch.nbytes)
+        for at in range(0, len(batch), step):
+            yield from enumerate(_records(batch.slice(at, step)), row + at)
+        row += len(batch)
+    # Cut between two batches, or joined to another, a stream reads without an error.
+    last = bytes(source.read(max(source.file.size - 8, 0), 8))
+    if is_stream and (last != _END_OF_STREAM or stream.tell() != source.file.size):
+        raise pa.ArrowInvalid("it does not end with the end of its stream")
+
+
+def _require_sound(batch: pa.RecordBatch) -> None:
+    """The format has no checksum, and pyarrow follows a damaged offset out of its buffer."""
+    try:
+        batch.validate(full=True)
+    except pa.ArrowInvalid as error:
+        raise pa.ArrowInvalid(f"a batch of rows is invalid: {error}") from None
+
+
+def table_records(source: Source, kind: str, keys: Sequence[str], start: int, stop: int) -> Rows:
+    """Yield each row's number and record."""
+    rows = (
+        _parquet_rows(source, keys, start, stop) if kind == "parquet" else _arrow_rows(source, keys)
+    )
+    row = 0
+    try:
+        for row, record in rows:
+            yield row, record
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        detail = repr(str(error).partition("\n")[0][:200])
+        raise BadFileError(
+            f"the {kind} file is damaged or was cut short ({detail}); copy it again",
+            line=row + 1 if row else 0,
+        ) from None

@@ -1,0 +1,230 @@
+"""One task of the scan: checks and counts the records of some pieces, and spools them if needed."""
+
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypedDict
+
+from shardmill_workers import storage
+from shardmill_workers.corpus.chunks import pack_frame
+from shardmill_workers.corpus.reading.bridge import BLOCK_BYTES, Bridge, Source, pull
+from shardmill_workers.corpus.reading.pieces import Piece, open_piece
+from shardmill_workers.corpus.reading.records import BadFileError, BadRecord, Batch, ReadOptions
+from shardmill_workers.corpus.scratch import Stored, describe
+from shardmill_workers.errors import ShardmillError
+from shardmill_workers.pipeline.plan import Advance, Staging
+from shardmill_workers.sizes import MIB
+from shardmill_workers.storage import ByteRange
+
+MOST_EXAMPLES = 20
+
+_SMALL_FILE_BYTES = MIB
+_SMALL_FILES_AT_ONCE = 32
+_DOCUMENT_OVERHEAD = 16
+
+
+@dataclass(frozen=True)
+class ScanSettings:
+    options: ReadOptions
+    staging: Staging
+    chunk_bytes: int
+    on_bad: Literal["raise", "stop", "skip"]
+    limit: int | None = None
+    """Stop after this many documents."""
+
+
+@dataclass(frozen=True)
+class ScanWork:
+    name: str
+    pieces: tuple[Piece, ...]
+    """One range, or any number of whole files."""
+
+
+class Fault(TypedDict):
+    location: str
+    unit: str
+    line: int
+    """Within its piece; 0 is the whole file."""
+    reason: str
+    ends_file: bool
+
+
+class Spool(TypedDict):
+    file: Stored
+    documents: int
+    size: int
+
+
+class ScanResult(TypedDict):
+    documents: int
+    lines: int
+    spools: list[Spool]
+    bad: int
+    examples: list[Fault]
+    unfinished: int
+    """The files that could not be read to their end."""
+    formats: dict[str, int]
+    empty_files: int
+
+
+class FaultFoundError(ShardmillError):
+    """Only the job can turn a line of a range into a line of its file."""
+
+    def __init__(self, task: str, fault: Fault) -> None:
+        super().__init__(task, fault)
+        self.task, self.fault = task, fault
+
+
+class _Frame(NamedTuple):
+    data: bytes
+    documents: int
+    size: int
+
+
+def _sources(pieces: tuple[Piece, ...], bridge: Bridge) -> Iterator[Source]:
+    """Small files are fetched several at a time, and ahead of their turn."""
+    small = [
+        ByteRange(piece.file, 0, piece.file.size)
+        for piece in pieces
+        if piece.format is None and 0 < piece.file.size <= _SMALL_FILE_BYTES
+    ]
+    step = _SMALL_FILES_AT_ONCE
+    groups = (small[at : at + step] for at in range(0, len(small), step))
+    contents = (content for group in bridge.read_each(groups, 2) for content in group)
+    for piece in pieces:
+        is_small = piece.format is None and 0 < piece.file.size <= _SMALL_FILE_BYTES
+        yield Source(piece.file, bridge, next(contents) if is_small else None)
+
+
+class _Scan:
+    def __init__(self, settings: ScanSettings, work: ScanWork) -> None:
+        self._settings, self._work = settings, work
+        self._is_over = False
+        self._formats: Counter[str] = Counter()
+        self.bytes_read = 0
+        self.result = ScanResult(
+            documents=0,
+            lines=0,
+            spools=[],
+            bad=0,
+            examples=[],
+            unfinished=0,
+            formats={},
+            empty_files=0,
+        )
+
+    def frames(self, bridge: Bridge) -> Generator[_Frame, None, None]:
+        """Yield about one for each block read; those of plain lines hold no data."""
+        waiting = Batch.empty(self._settings.options.keys)
+        for piece, source in zip(self._work.pieces, _sources(self._work.pieces, bridge)):  # noqa: B905
+            for batch in self._good_batches(piece, source):
+                waiting.size += max(batch.size, _DOCUMENT_OVERHEAD * batch.documents)
+                for column, more in zip(waiting.columns, batch.columns, strict=True):
+                    column += more
+                if waiting.size >= BLOCK_BYTES // 2:
+                    yield self._frame(waiting, bridge)
+                    waiting = Batch.empty(self._settings.options.keys)
+            if self._is_over:
+                break
+        self.result["formats"] = dict(self._formats)
+        yield self._frame(waiting, bridge)
+
+    def _frame(self, batch: Batch, bridge: Bridge) -> _Frame:
+        self.bytes_read = bridge.bytes_taken
+        if self._work.pieces[0].is_lines or not batch.documents:
+            return _Frame(b"", batch.documents, 0)
+        data, size = pack_frame(batch.columns)
+        return _Frame(data, batch.documents, size)
+
+    def _good_batches(self, piece: Piece, source: Source) -> Iterator[Batch]:
+        result, unit = self.result, "line"
+        before = result["documents"], result["bad"]
+        try:
+            found, batches = open_piece(piece, source, self._settings.options)
+            unit = "row" if found in ("parquet", "arrow") else "line"
+            for batch in batches:
+                result["lines"] = batch.last_line
+                yield self._accept(batch, piece, unit)
+                if self._is_over:
+                    break
+            if not piece.start and result["documents"] > before[0]:
+                self._formats[found] += 1
+        except BadFileError as error:
+            result["unfinished"] += 1
+            self._reject(piece, unit, BadRecord(error.line or 0, str(error), 0), ends_file=True)
+        if piece.format is None and before == (result["documents"], result["bad"]):
+            result["empty_files"] += 1
+
+    def _accept(self, batch: Batch, piece: Piece, unit: str) -> Batch:
+        limit, taken = self._settings.limit, batch.documents
+        room = taken + 1 if limit is None else limit - self.result["documents"]
+        for bad in batch.bad:
+            if bad.documents_before < room and not self._is_over:
+                self._reject(piece, unit, bad, ends_file=False)
+                if self._is_over:
+                    taken = bad.documents_before
+        if taken >= room:
+            taken, self._is_over = room, True
+        self.result["documents"] += taken
+        return Batch([column[:taken] for column in batch.columns], size=batch.size)
+
+    def _reject(self, piece: Piece, unit: str, bad: BadRecord, *, ends_file: bool) -> None:
+        fault = Fault(
+            location=piece.file.location,
+            unit=unit,
+            line=bad.line,
+            reason=bad.reason,
+            ends_file=ends_file,
+        )
+        if self._settings.on_bad == "raise":
+            raise FaultFoundError(self._work.name, fault)
+        self._is_over = self._settings.on_bad == "stop"
+        self.result["bad"] += 1
+        # The loss of a file's end is reported even when many single records were bad before it.
+        if self.result["unfinished" if ends_file else "bad"] <= MOST_EXAMPLES:
+            self.result["examples"].append(fault)
+
+
+class _Spooler:
+    """Writes frames to files of about a chunk's size."""
+
+    def __init__(self, settings: ScanSettings, name: str, stack: AsyncExitStack) -> None:
+        self._settings, self._name, self._stack = settings, name, stack
+        self._writer: storage.Writer | None = None
+        self._documents = self._size = 0
+        self.spools: list[Spool] = []
+
+    @property
+    def _location(self) -> str:
+        return self._settings.staging.scratch(f"text/{self._name}-{len(self.spools)}")
+
+    async def write(self, frame: _Frame) -> None:
+        if self._writer is None:
+            self._writer = await self._stack.enter_async_context(storage.create(self._location))
+        await self._writer.write(frame.data)
+        self._documents += frame.documents
+        self._size += frame.size
+        if self._size + _DOCUMENT_OVERHEAD * self._documents >= self._settings.chunk_bytes:
+            await self.end_file()
+
+    async def end_file(self) -> None:
+        if self._writer is not None:
+            await self._stack.aclose()
+            file = await describe(self._location)
+            self.spools.append(Spool(file=file, documents=self._documents, size=self._size))
+            self._writer, self._documents, self._size = None, 0, 0
+
+
+async def scan_pieces(settings: ScanSettings, work: ScanWork, advance: Advance) -> ScanResult:
+    scan, reported = _Scan(settings, work), 0
+    async with aclosing(pull(scan.frames)) as frames, AsyncExitStack() as stack:
+        spooler = _Spooler(settings, work.name, stack)
+        async for frame in frames:
+            if frame.data:
+                await spooler.write(frame)
+            advance(scan.bytes_read - reported, documents=frame.documents)
+            reported = scan.bytes_read
+        await spooler.end_file()
+    scan.result["spools"] = spooler.spools
+    return scan.result

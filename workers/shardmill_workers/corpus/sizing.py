@@ -1,0 +1,38 @@
+"""The sizes of tasks. They follow from the input alone, so any number of workers can resume."""
+
+from collections.abc import Callable, Iterable
+from math import isqrt
+from typing import TypeVar
+
+from shardmill_workers.sizes import KIB, MIB
+
+T = TypeVar("T")
+
+
+def task_bytes(total: int) -> int:
+    """The text for one task. Tasks grow in size and number alike, until memory limits the size."""
+    return min(max(isqrt(total * 64 * KIB), 128 * KIB), 32 * MIB)
+
+
+def bucket_bytes(total: int) -> int:
+    """The tokens that one task of a shuffle sorts in memory."""
+    return min(max(isqrt(total * MIB), MIB), 32 * MIB)
+
+
+def pack(
+    items: Iterable[T],
+    size_of: Callable[[T], int],
+    limit: int,
+    kind: Callable[[T], object] = lambda _: None,
+) -> list[list[T]]:
+    """Group neighbours of one kind, up to `limit`; a larger item is alone."""
+    groups: list[list[T]] = []
+    total = 0
+    for item in items:
+        size = size_of(item)
+        if not groups or total + size > limit or kind(item) != kind(groups[-1][0]):
+            groups.append([])
+            total = 0
+        groups[-1].append(item)
+        total += size
+    return groups

@@ -1,0 +1,134 @@
+"""The second phase: tokenizes the chunks that the scan found, each task into files of its own."""
+
+import asyncio
+import random
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import compress
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+
+from shardmill_workers.corpus import sizing
+from shardmill_workers.corpus.chunks import Chunk, read_chunk
+from shardmill_workers.corpus.reading.bridge import Bridge, pull
+from shardmill_workers.corpus.reading.records import ReadOptions
+from shardmill_workers.corpus.runs import write_run
+from shardmill_workers.corpus.scratch import write_part
+from shardmill_workers.corpus.sequences import Sequences
+from shardmill_workers.corpus.shuffle import Order
+from shardmill_workers.corpus.tokenizing.encoder import Encoder
+from shardmill_workers.corpus.tokenizing.engines import DisagreementError
+from shardmill_workers.corpus.tokenizing.sentences import SentenceModel
+from shardmill_workers.corpus.tokenizing.spec import TokenizerSpec
+from shardmill_workers.errors import StorageError
+from shardmill_workers.formats.indexed import Integers
+from shardmill_workers.pipeline.plan import Advance, Phase, Run, Task
+
+_PASSAGES_CHECKED_FIRST = 8  # in a task's first batch; then one in each
+
+
+@dataclass(frozen=True)
+class TokenizeSettings:
+    options: ReadOptions
+    tokenizer: TokenizerSpec
+    sentences: SentenceModel | None
+    order: Order | None
+    fast: bool
+    folder: str
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        """Loaded once in each worker, and freed with the phase."""
+        return Encoder(self.tokenizer, self.sentences, fast=self.fast)
+
+
+@dataclass(frozen=True)
+class _Work:
+    first: int
+    """The number of its first document in the corpus."""
+    chunks: Sequence[Chunk]
+
+
+class Tokenized(TypedDict):
+    engine: str
+    outputs: list[Any]
+    """For each key: a `StoredRun` when shuffling, else a `StoredPair`."""
+
+
+class _Selected(NamedTuple):
+    columns: list[list[str]]
+    positions: Integers
+    size: int
+
+
+def _select(
+    chunk: Chunk, positions: Integers, options: ReadOptions, bridge: Bridge
+) -> Iterator[_Selected]:
+    """Read as far as the last document that has a place."""
+    wanted = np.flatnonzero(positions >= 0)
+    if not len(wanted):
+        return
+    waiting = positions[: wanted[-1] + 1]
+    for batch in read_chunk(chunk, options, bridge):
+        some, waiting = waiting[: batch.documents], waiting[batch.documents :]
+        is_taken = (some >= 0).tolist()
+        columns = [list(compress(column, is_taken)) for column in batch.columns]
+        yield _Selected(columns, some[some >= 0], batch.size)
+        if not len(waiting):
+            return
+    raise StorageError(f"{chunk.piece.file.location} changed while the job ran; run it again")
+
+
+def _encoded(
+    settings: TokenizeSettings, work: _Work, positions: Integers, advance: Advance, bridge: Bridge
+) -> Generator[list[Sequences], None, None]:
+    encoder, chance, passages = settings.encoder, random.Random(work.first), _PASSAGES_CHECKED_FIRST
+    for chunk in work.chunks:
+        own, positions = positions[: chunk.documents], positions[chunk.documents :]
+        for columns, places, size in _select(chunk, own, settings.options, bridge):
+            for texts in columns:
+                encoder.check(texts, passages, chance)
+            passages = 1
+            encoded = [encoder.encode(texts, places) for texts in columns]
+            advance(size, documents=len(places), tokens=sum(len(found.ids) for found in encoded))
+            yield encoded
+
+
+async def _tokenize(settings: TokenizeSettings, work: _Work, advance: Advance) -> Tokenized:
+    order, documents = settings.order, sum(chunk.documents for chunk in work.chunks)
+    positions = await order.positions(work.first, documents) if order else np.arange(documents)
+    by_key: list[list[Sequences]] = [[] for _ in settings.options.keys]
+    async with aclosing(pull(partial(_encoded, settings, work, positions, advance))) as batches:
+        async for encoded in batches:
+            for held, sequences in zip(by_key, encoded, strict=True):
+                held.append(sequences)
+    outputs: list[Any] = []
+    for key, held in enumerate(by_key):
+        location = f"{settings.folder}/{key}-{work.first}"
+        sequences = Sequences.joined(held, settings.tokenizer.dtype)
+        held.clear()
+        if order:
+            sequences = await asyncio.to_thread(sequences.in_order)
+            outputs.append(await write_run(location, sequences, range(order.taken)))
+        else:
+            outputs.append(await write_part(location, sequences))
+    return Tokenized(engine=settings.encoder.engine_name, outputs=outputs)
+
+
+async def tokenize_chunks(
+    run: Run, chunks: Sequence[Chunk], settings: TokenizeSettings
+) -> list[Tokenized]:
+    limit = sizing.task_bytes(sum(chunk.size for chunk in chunks))
+    tasks, first = [], 0
+    for group in sizing.pack(chunks, lambda chunk: chunk.size, limit):
+        tasks.append(Task(str(first), sum(chunk.size for chunk in group), _Work(first, group)))
+        first += sum(chunk.documents for chunk in group)
+    try:
+        return await run.phase(Phase("tokenize", "bytes", _tokenize, settings, tasks))
+    except DisagreementError as error:
+        run.warn(f"{error}, so the whole corpus was tokenized with tokenizers")
+    settings = replace(settings, fast=False, folder=f"{settings.folder}-again")
+    return await run.phase(Phase("tokenize again", "bytes", _tokenize, settings, tasks))

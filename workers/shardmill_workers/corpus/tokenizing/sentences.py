@@ -1,0 +1,82 @@
+"""Splits text with Punkt, as Megatron does. Nothing is downloaded, and nothing is unpickled."""
+
+import hashlib
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from shardmill_workers.errors import DamagedFileError, ShardmillError
+
+_INSTALL = "python -m nltk.downloader punkt_tab"
+_ENGLISH_ABBREVIATIONS = """
+    mr mrs ms dr prof sr jr st mt gen col capt lt sgt rev gov sen rep hon vs e.g i.e cf al fig eq
+    vol pp approx dept inc ltd corp co bros ave blvd a.m p.m u.s u.k u.n ph.d
+    jan feb apr jun jul aug sep sept oct nov dec
+"""
+
+
+@dataclass(frozen=True)
+class SentenceModel:
+    """Plain data, so that workers on other machines need not have it installed."""
+
+    name: str
+    digest: str
+    keep_newlines: bool
+    abbreviations: frozenset[str] = field(repr=False)
+    collocations: frozenset[tuple[str, str]] = field(default=frozenset(), repr=False)
+    starters: frozenset[str] = field(default=frozenset(), repr=False)
+    contexts: tuple[tuple[str, int], ...] = field(default=(), repr=False)
+
+
+def load_sentence_model(lang: str, keep_newlines: bool, warnings: list[str]) -> SentenceModel:
+    from nltk.data import find
+    from nltk.tokenize.punkt import load_punkt_params
+
+    try:
+        found = load_punkt_params(find(f"tokenizers/punkt_tab/{lang}/"))
+    except LookupError:
+        if lang != "english":
+            raise ShardmillError(
+                f"NLTK has no sentence model for {lang} here; check --lang, and run `{_INSTALL}`"
+            ) from None
+        warnings.append(
+            "NLTK's English model is not installed, so sentences are split with a short list of "
+            f"abbreviations; for the model that Megatron uses, run `{_INSTALL}`"
+        )
+        return SentenceModel(
+            "built-in/english", "", keep_newlines, frozenset(_ENGLISH_ABBREVIATIONS.split())
+        )
+    except (OSError, ValueError) as error:
+        raise DamagedFileError(
+            f"NLTK's sentence model for {lang} is damaged ({error}); run `{_INSTALL}` again"
+        ) from None
+    sets = [frozenset(s) for s in (found.abbrev_types, found.collocations, found.sent_starters)]
+    contexts = tuple(sorted(found.ortho_context.items()))
+    digest = hashlib.sha256(repr((list(map(sorted, sets)), contexts)).encode()).hexdigest()
+    return SentenceModel(
+        f"punkt_tab/{lang}", digest, keep_newlines, sets[0], sets[1], sets[2], contexts
+    )
+
+
+class SentenceSplitter:
+    def __init__(self, model: SentenceModel) -> None:
+        from nltk.tokenize.punkt import PunktParameters, PunktSentenceTokenizer
+
+        parameters = PunktParameters()
+        parameters.abbrev_types = set(model.abbreviations)
+        parameters.collocations = set(model.collocations)
+        parameters.sent_starters = set(model.starters)
+        # Punkt would add every word that it looks up to a defaultdict.
+        parameters.ortho_context = _ZeroIfMissing(model.contexts)
+        self._punkt = PunktSentenceTokenizer(parameters)
+        self._keep_newlines = model.keep_newlines
+
+    def split(self, text: str) -> list[str]:
+        spans = list(self._punkt.span_tokenize(text))
+        if self._keep_newlines and spans:
+            spans = list(pairwise([0, *(start for start, _ in spans[1:]), len(text)]))
+        return [text[start:stop] for start, stop in spans]
+
+
+class _ZeroIfMissing(dict[str, int]):
+    def __missing__(self, key: str) -> int:
+        return 0
