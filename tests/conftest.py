@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import services
 
+pytest.register_assert_rewrite("tests.engines.conformance", "tests.pipeline.trees")
+
 
 def pytest_configure(config):
     stack = ExitStack()

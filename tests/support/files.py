@@ -1,11 +1,18 @@
 """Moves small trees of files to and from any store."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.storage import locations
+
+
+def _wait(work):
+    """On a thread of its own, so that an `async def` test may call it too."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, work).result()
 
 
 def write_tree(folder, files):
@@ -14,7 +21,7 @@ def write_tree(folder, files):
     def write(name):
         return storage.write_file(locations.join(str(folder), name), files[name])
 
-    asyncio.run(map_bounded(write, files, 4))
+    _wait(map_bounded(write, files, 4))
 
 
 def read_tree(folder):
@@ -26,7 +33,7 @@ def read_tree(folder):
     async def read_all():
         return dict(await map_bounded(read, await storage.walk(str(folder)), 4))
 
-    return asyncio.run(read_all())
+    return _wait(read_all())
 
 
 def upload(path, folder):

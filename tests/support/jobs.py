@@ -1,6 +1,7 @@
 """Runs jobs from tests."""
 
 import asyncio
+import functools
 import subprocess
 import sys
 
@@ -23,3 +24,36 @@ def shardmill(*arguments, **options):
     """Run the real command."""
     command = [sys.executable, "-m", "shardmill", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def start(request, engine, control=None):
+    """Start a job in the running event loop."""
+    return asyncio.ensure_future(run_job(request, engine, control or JobControl()))
+
+
+async def until(condition, unless=None):
+    """Wait for a condition. `unless` is a job whose end, or error, should come only after it."""
+    async with asyncio.timeout(120):
+        while not condition():
+            if unless is not None and unless.done():
+                raise AssertionError(f"the job ended first, with {unless.result()}")
+            await asyncio.sleep(0.01)
+
+
+async def stop(job, control=None):
+    """Cancel a job; given its control, suspend it so that it can be resumed."""
+    if control is not None:
+        control.keep_partial = True
+    job.cancel()
+    await asyncio.wait([job])
+    assert job.cancelled(), f"the job ended with {job.result()}"
+
+
+def in_loop(test):
+    """Run an `async def` test."""
+
+    @functools.wraps(test)
+    def wrapper(*arguments, **fixtures):
+        asyncio.run(test(*arguments, **fixtures))
+
+    return wrapper

@@ -104,7 +104,8 @@ class WorkerHandle:
         shared = call.shared
         pickled = None if shared.key in self._known else shared.pickled
         self._known.add(shared.key)
-        outcome = self._outcome = asyncio.get_running_loop().create_future()
+        outcome: asyncio.Future[Report | Exception] = asyncio.get_running_loop().create_future()
+        self._outcome = outcome
         self._on_progress, self._has_started_task = on_progress, False
         self._send("run", shared.key, pickled, call.payload, call.roots)
         try:

@@ -131,7 +131,7 @@ class BlobSite(Site):
         await self.claim.verify()
         sizes = {name: file.size for name, file in markers.items()}
         self._record = {**record, "markers": sizes, "objects": len(output)}
-        await documents.write(locations.join(self.area, RECORD), self._record)
+        await self.claim.write(RECORD, self._record)
         await self._publish(markers)
 
     async def _delete(self, names: list[str]) -> None:

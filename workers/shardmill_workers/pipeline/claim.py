@@ -20,7 +20,7 @@ from shardmill_workers.pipeline import areas, documents
 from shardmill_workers.storage import locations
 
 LEASE_SECONDS = 30.0
-BEAT_SECONDS = 5.0
+BEAT_SECONDS = 3.0
 _MOST_ROUNDS = 8
 
 _held_here: set[str] = set()
@@ -77,8 +77,12 @@ def _share_names(first: Sequence[str] | None, second: Sequence[str] | None) -> b
 
 class _Rival(NamedTuple):
     owner: documents.Document
-    silent_seconds: float
+    last_sign: float
     has_begun: bool
+
+    @property
+    def is_remote(self) -> bool:
+        return self.owner["machine"] is None or self.owner["machine"] != _machine()
 
 
 class Claim:
@@ -99,6 +103,23 @@ class Claim:
     ) -> None:
         """Call `release` afterwards, even if this fails."""
         _held_here.add(self.token)
+        first = rival = await self._contend(make_area, other_areas)
+        # Whether a job on another machine lives shows only in its beat. A command that is run
+        # again after its node or container died waits here for the old claim to lapse.
+        while rival and first and rival.is_remote and rival.last_sign == first.last_sign:
+            await storage.delete([self.location])
+            await asyncio.sleep(BEAT_SECONDS / 5)
+            rival = await self._contend(make_area, other_areas)
+        if rival is not None:
+            raise self._refusal(rival.owner)
+
+    async def _contend(
+        self,
+        make_area: Callable[[], Awaitable[None]],
+        other_areas: Callable[[], Awaitable[list[str]]],
+    ) -> _Rival | None:
+        """Return the job that is in the way. Jobs that start together step back in turn."""
+        rival = None
         for round_number in range(_MOST_ROUNDS):
             is_last = round_number == _MOST_ROUNDS - 1
             await make_area()
@@ -108,12 +129,12 @@ class Claim:
                 if is_last or not isinstance(error.__cause__, FileNotFoundError):
                     raise
                 continue  # a job that was ending has removed the empty area
-            if (rival := await self._find_rival(await other_areas())) is None:
-                return
-            if rival.has_begun or is_last:
-                raise self._refusal(rival)
+            rival = await self._find_rival(await other_areas())
+            if rival is None or rival.has_begun or is_last:
+                break
             await storage.delete([self.location])
             await asyncio.sleep(random.uniform(0.02, 0.1) * (round_number + 1))
+        return rival
 
     def _description(self) -> documents.Document:
         return {
@@ -150,9 +171,10 @@ class Claim:
                 continue
             beat = files.get(_beat_of(location))
             # Both times are the store's, so the hosts' clocks need not agree.
-            silent = own.modified - (beat or file).modified
-            if owner and silent < LEASE_SECONDS and not self._succeeds(owner):
-                return _Rival(owner, silent, beat is not None)
+            last_sign = (beat or file).modified
+            is_fresh = own.modified - last_sign < LEASE_SECONDS
+            if owner and is_fresh and not self._succeeds(owner):
+                return _Rival(owner, last_sign, beat is not None)
             await storage.delete([location])
         return None
 
@@ -170,16 +192,11 @@ class Claim:
         is_earlier_self = owner["job"] == self._job and owner["attempt"] <= self._attempt
         return is_earlier_self or _has_ended(owner)
 
-    def _refusal(self, rival: _Rival) -> TakenError:
-        owner = rival.owner
-        advice = "wait for it, cancel it, or choose another destination"
-        if owner["machine"] != _machine():
-            left = LEASE_SECONDS - max(rival.silent_seconds, 0)
-            advice += f" (if it has died, its claim lapses in {left:.0f} seconds)"
+    def _refusal(self, owner: documents.Document) -> TakenError:
         writing = "" if owner["folder"] == self._folder else f", writing {owner['folder']}"
         return TakenError(
             f"{self._folder} is taken by another job ({owner['job']}, process {owner['pid']} "
-            f"on {owner['host']}{writing}); {advice}"
+            f"on {owner['host']}{writing}); wait for it, cancel it, or choose another destination"
         )
 
     def keep_alive(self) -> None:
@@ -197,6 +214,16 @@ class Claim:
 
     async def verify(self) -> None:
         if not await self.is_held():
+            raise taken_over(self._folder)
+
+    async def write(self, name: str, document: documents.Document) -> None:
+        """Write a file of the area, and take it back if the claim was lost meanwhile."""
+        location = locations.join(self._area, name)
+        await documents.write(location, {**document, "token": self.token}, durable=True)
+        if not await self.is_held():
+            found = await documents.read(await storage.stat(location))
+            if found and found.get("token") == self.token:
+                await storage.delete([location])
             raise taken_over(self._folder)
 
     async def stop_beating(self) -> None:

@@ -107,6 +107,7 @@ class Publication:
         if earlier and not resumed:
             await self._withdraw()
             self._is_cleared = True
+        self.has_begun = resumed is not None
         surveyed = await self._site.survey(resumed)
         await pointers.require_writable(self._destination.pointers)
         state = {
@@ -122,7 +123,7 @@ class Publication:
             await self._remove_entries()
         self._state, self._is_cleared, self.has_begun = state, False, True
         self.has_lost_workers = resumed is not None
-        await documents.write(locations.join(self._area, areas.STATE), state, durable=True)
+        await self._claim.write(areas.STATE, state)
         self._claim.keep_alive()
         self.staging = await self._site.open_stage(self._stage)
         folder, old_markers = self._destination.folder, self._site.old_markers
@@ -149,6 +150,8 @@ class Publication:
 
     async def _withdraw(self) -> None:
         if self._state is not None:
+            if self._record is not None:
+                await pointers.remove_temporaries(self._record["pointers"], self._stage)
             await self._site.withdraw(self._state)
             self._record = None
 
@@ -170,7 +173,7 @@ class Publication:
         steps: list[list[str]] = [[], [], []]
         for entry in entries:
             name = locations.relative(entry, self._area)
-            if not areas.matches(name, ["claim-*.json", "claim-*.json.tmp"]):
+            if not areas.matches(name, ["claim-*.json"]):
                 is_record = name == RECORD or name.startswith("commit-")
                 steps[2 if is_record else 1 if name == areas.STATE else 0].append(entry)
         if any(steps):

@@ -39,6 +39,13 @@ def _survives_json(value: object) -> bool:
         return False
 
 
+def _entries_of(segment: documents.Document) -> list[Entry]:
+    try:
+        return [Entry(**entry) for entry in segment["tasks"]]
+    except (KeyError, TypeError):
+        return []
+
+
 class Journal:
     def __init__(self, folder: str, claim: Claim) -> None:
         self._folder, self._claim = folder, claim
@@ -51,7 +58,7 @@ class Journal:
         """Keep the entries whose files are all there; `sizes` is keyed as `Written` is."""
         files = (await storage.list_folder(self._folder)).files
         segments = await map_bounded(documents.read, files, 16)
-        entries = [Entry(**entry) for found in segments if found for entry in found["tasks"]]
+        entries = [entry for segment in segments if segment for entry in _entries_of(segment)]
         sound = [
             entry
             for entry in entries

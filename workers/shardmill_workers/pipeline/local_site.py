@@ -184,7 +184,13 @@ class LocalSite(Site):
 
     async def finish_commit(self, stage: str, record: Document) -> bool:
         renames = Renames(self._desk, self.folder, record)
-        return await self._blocking(lambda: renames.publish(self._old_entries))
+        try:
+            return await self._blocking(lambda: renames.publish(self._old_entries))
+        except StorageError as error:
+            if not await self._blocking(renames.is_complete):
+                raise
+            self.warn(f"{error}; the output is whole, but a power cut could still take it away")
+            return True
 
     async def withdraw(self, state: Document) -> None:
         def undo(record: Document) -> None:

@@ -14,14 +14,23 @@ from shardmill_workers.storage.os_errors import explained
 from shardmill_workers.storage.scope import require_allowed
 
 
-def _replace(path: str, data: bytes, stage: str) -> None:
+def _temporary(path: str, stage: str) -> str:
+    """Named after the stage, so that a later attempt can find one that a crash has left."""
     folder, name = os.path.split(path)
-    require_allowed(folder)
-    # Named after the stage, so that finishing an interrupted commit takes a stray one along.
-    temporary = os.path.join(folder, f".{name}.{locations.name(stage)}")
+    return os.path.join(folder, f".{name}.{locations.name(stage)}")
+
+
+def _replace(path: str, data: bytes, stage: str) -> None:
+    require_allowed(folder := os.path.dirname(path))
     with explained("write", path):
-        documents.replace_file(path, data, temporary, durable=True)
+        documents.replace_file(path, data, _temporary(path, stage), durable=True)
         sync(folder)
+
+
+async def remove_temporaries(pointers: Sequence[Sequence[str]], stage: str) -> None:
+    paths = [_temporary(path, stage) for path, _ in pointers if not locations.is_url(path)]
+    with suppress(StorageError):  # where none can be removed, none was made
+        await storage.delete(paths)
 
 
 async def _points_elsewhere(location: str, data: bytes) -> bool:

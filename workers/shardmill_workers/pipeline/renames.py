@@ -71,6 +71,9 @@ class Renames:
             return bool(areas.names(self._new))
         return self._holds_output(self._new)
 
+    def is_complete(self) -> bool:
+        return not self._is_under_way() and self._holds_output(self._folder)
+
     def publish(self, old_entries: Callable[[], Sequence[str]]) -> bool:
         """Go on from wherever the commit stands, and return whether the output is in place."""
         if self._is_under_way():

@@ -132,6 +132,8 @@ class _JobRun:
 
     async def _produce(self, plan: Plan, publication: Publication) -> JobResult:
         try:
+            # Asked again: a successor may have come and gone just before the claim was made.
+            await self._require_owner()
             if result := await self._roll_forward(publication, plan.fingerprint):
                 return result
             await publication.prepare(plan.fingerprint)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby
 
-from aiofiles.ospath import wrap as in_thread
+from aiofiles.base import wrap as in_thread
 
 from shardmill_workers.errors import StorageError
 from shardmill_workers.sizes import KIB, MIB
@@ -19,8 +19,9 @@ _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
 def _describe(path: str, status: os.stat_result) -> FileInfo:
-    # The inode tells a file that was replaced by one with the same size and time.
-    return FileInfo(path, status.st_size, f"{status.st_mtime_ns}-{status.st_ino}", status.st_mtime)
+    # The inode and ctime give away a change that kept the size and restored the mtime.
+    version = f"{status.st_mtime_ns} {status.st_ino} {status.st_ctime_ns}"
+    return FileInfo(path, status.st_size, version, status.st_mtime)
 
 
 def _stat(path: str) -> FileInfo | None:
@@ -84,7 +85,12 @@ def _read_ranges(ranges: Sequence[ByteRange]) -> list[memoryview]:
 
 
 def _require_unchanged(descriptor: int, file: FileInfo) -> None:
-    if _describe(file.location, os.fstat(descriptor)) != file:
+    now = _describe(file.location, os.fstat(descriptor))
+    if now == file:
+        return
+    same_mtime, *same_identity = map(str.__eq__, now.version.split(), file.version.split())
+    # Either alone can change harmlessly: the ctime by chmod or a link, the inode on FUSE mounts.
+    if now.size != file.size or not same_mtime or not any(same_identity):
         raise StorageError(
             f"{file.location} changed while the job ran; run it again once nothing writes there"
         )

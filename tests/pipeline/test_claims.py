@@ -1,0 +1,138 @@
+"""One job at a time writes a destination, and one that has lost it can do no harm."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from shardmill_workers.engines.inline import InlineEngine
+from shardmill_workers.errors import ShardmillError
+from shardmill_workers.pipeline import claim, fence
+from shardmill_workers.pipeline.claim import TakenError, TakenOverError
+from shardmill_workers.pipeline.runner import JobControl, discard_job
+from tests.pipeline.trees import NEW, OLD, OWNS, assert_holds, below
+from tests.support.files import read_tree, write_tree
+from tests.support.jobs import in_loop, start, stop, until
+from tests.support.toy import Copy
+
+ENGINE = InlineEngine(1)
+
+
+async def held(request, script, control=None):
+    script.order("hold", "a.bin")
+    job = start(replace(request, script=script), ENGINE, control)
+    await until(script.holding, job)
+    return job
+
+
+@pytest.mark.parametrize(
+    ("rival", "owns"), [("x/out", None), ("x/out", OWNS), ("x/out/in", None), ("x", None)]
+)
+@in_loop
+async def test_a_destination_in_use_is_refused(place, source, script, rival, owns):
+    first = Copy(source=source, destination=f"{place}/x/out")
+    job = await held(first, script, JobControl("first"))
+    second = Copy(source=source, destination=f"{place}/{rival}", owns=owns, overwrite=True)
+    with pytest.raises(TakenError, match=rf"{place}/{rival} is taken by another job \(first,"):
+        await start(second, ENGINE)
+    script.release()
+    await job
+    assert_holds(place, below("x/out", NEW))
+
+
+@in_loop
+async def test_jobs_that_own_other_names_share_a_folder(place, source, script, tmp_path):
+    write_tree(tmp_path / "other", {"b.index": b"b"})
+    job = await held(Copy(source=source, destination=place, owns=OWNS), script)
+    await start(Copy(source=f"{tmp_path}/other", destination=place, owns=("b.*",)), ENGINE)
+    script.release()
+    await job
+    assert_holds(place, NEW | {"b.index": b"b"})
+
+
+@in_loop
+async def test_of_jobs_that_start_together_one_wins(place, tmp_path):
+    versions = [{"a.bin": bytes([n]), f"{n}.index": b""} for n in range(4)]
+    for number, files in enumerate(versions):
+        write_tree(tmp_path / str(number), files)
+    jobs = [
+        start(Copy(source=f"{tmp_path}/{number}", destination=f"{place}/out"), ENGINE)
+        for number in range(len(versions))
+    ]
+    endings = await asyncio.gather(*jobs, return_exceptions=True)
+    (winner,) = [n for n, ending in enumerate(endings) if not isinstance(ending, ShardmillError)]
+    assert_holds(place, below("out", versions[winner]))
+
+
+@in_loop
+async def test_a_displaced_attempt_cannot_touch_its_successors_output(
+    store_url, source, script, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(fence, "TRUST_SECONDS", 0)
+    write_tree(tmp_path / "changed", OLD)
+    request = Copy(source=source, destination=f"{store_url}/out", overwrite=True)
+    stale = await held(request, script, JobControl("job"))
+    changed = replace(request, source=f"{tmp_path}/changed")
+    await start(changed, ENGINE, JobControl("job", attempt=2))
+    script.release()
+    with pytest.raises(TakenOverError):
+        await stale
+    assert_holds(store_url, below("out", OLD))
+
+
+@in_loop
+async def test_an_earlier_attempt_cannot_displace_a_later_one(place, source, script):
+    request = Copy(source=source, destination=place)
+    job = await held(request, script, JobControl("job", attempt=2))
+    with pytest.raises(TakenError):
+        await start(request, ENGINE, JobControl("job"))
+    await discard_job(request, ENGINE, JobControl("job"))
+    script.release()
+    await job
+    assert_holds(place, NEW)
+
+
+@pytest.mark.parametrize("answers", [0, 1, 2])
+@in_loop
+async def test_a_job_whose_lease_is_lost_does_not_commit(place, source, script, answers):
+    left = iter([True] * answers)
+
+    async def is_owner():
+        return next(left, False)
+
+    request = Copy(source=source, destination=f"{place}/out", script=script)
+    with pytest.raises(TakenOverError):
+        await start(request, ENGINE, JobControl("job", is_owner=is_owner))
+    assert "out/a.index" not in read_tree(place)
+    assert bool(script.started()) == (answers == 2)
+    await discard_job(request, ENGINE, JobControl("job", attempt=2))
+    assert_holds(place, {})
+
+
+@pytest.fixture
+def from_another_machine(monkeypatch):
+    monkeypatch.setattr(claim, "_machine", lambda: None)
+    monkeypatch.setattr(claim, "BEAT_SECONDS", 0.1)
+
+
+@pytest.mark.usefixtures("from_another_machine")
+@in_loop
+async def test_a_live_job_on_another_machine_keeps_its_claim(place, source, script):
+    request = Copy(source=source, destination=place)
+    job = await held(request, script)
+    with pytest.raises(TakenError):
+        await start(request, ENGINE)
+    await stop(job)
+
+
+@pytest.mark.usefixtures("from_another_machine")
+@in_loop
+async def test_a_silent_one_is_waited_out(place, source, script, monkeypatch):
+    monkeypatch.setattr(claim, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(claim.Claim, "keep_alive", lambda _: None)
+    monkeypatch.setattr(claim, "_MOST_ROUNDS", 1)
+    request = Copy(source=source, destination=place)
+    silent = await held(request, script)
+    await start(request, ENGINE)
+    await stop(silent)
+    assert_holds(place, NEW)

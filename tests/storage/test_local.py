@@ -1,0 +1,55 @@
+"""What only a file system can get wrong."""
+
+import asyncio
+import os
+
+import pytest
+
+from shardmill_workers import storage
+from shardmill_workers.errors import StorageError
+from shardmill_workers.storage.scope import storage_scope
+from tests.support.files import read_tree, write_tree
+from tests.support.jobs import in_loop
+
+
+@in_loop
+async def test_parts_of_one_file_are_written_in_any_order(tmp_path):
+    for offset, data in [(6, b"ghi"), (0, b"abc"), (3, b"def"), (0, b"abc")]:
+        async with storage.write_at(f"{tmp_path}/file", offset) as writer:
+            await writer.write(data)
+    assert read_tree(tmp_path) == {"file": b"abcdefghi"}
+
+
+@in_loop
+async def test_a_replacement_with_the_same_size_and_time_is_noticed_but_no_chmod(tmp_path):
+    path = tmp_path / "file"
+    path.write_bytes(b"old")
+    before, file = path.stat(), await storage.stat(str(path))
+    await asyncio.sleep(0.02)  # the clock ticks in milliseconds
+    path.chmod(0o400)
+    os.link(path, tmp_path / "backup")
+    assert await storage.read(file) == b"old"
+    (tmp_path / "new").write_bytes(b"new")
+    os.utime(tmp_path / "new", ns=(before.st_atime_ns, before.st_mtime_ns))
+    (tmp_path / "new").replace(path)
+    with pytest.raises(StorageError, match="changed while the job ran"):
+        await storage.read(file)
+
+
+def test_a_listing_survives_link_loops_broken_links_and_pipes(tmp_path):
+    write_tree(tmp_path, {"a/file": b"."})
+    (tmp_path / "a/up").symlink_to("..")
+    (tmp_path / "a/broken").symlink_to("nothing")
+    (tmp_path / "a/self").symlink_to("self")
+    os.mkfifo(tmp_path / "a/pipe")
+    assert read_tree(tmp_path) == {"a/file": b"."}
+
+
+@in_loop
+async def test_a_link_does_not_lead_out_of_the_roots(tmp_path):
+    write_tree(tmp_path, {"root/own": b".", "outside/secret": b"."})
+    (tmp_path / "root/link").symlink_to("../outside")
+    with storage_scope([f"{tmp_path}/root"]):
+        for touch in (storage.stat, lambda path: storage.write_file(path, b"")):
+            with pytest.raises(StorageError, match="outside the daemon's roots"):
+                await touch(f"{tmp_path}/root/link/secret")
