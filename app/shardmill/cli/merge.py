@@ -19,18 +19,22 @@ Overwrite = Annotated[
 ]
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def describe_dataset(dataset: dict[str, Any]) -> str:
-    counts = [f"{dataset['documents']:,} documents"]
+    counts = [counted(dataset["documents"], "document")]
     if dataset["sequences"] != dataset["documents"]:
-        counts.append(f"{dataset['sequences']:,} sequences")
-    counts.append(f"{dataset['tokens']:,} tokens ({dataset['dtype']})")
+        counts.append(counted(dataset["sequences"], "sequence"))
+    counts.append(f"{counted(dataset['tokens'], 'token')} ({dataset['dtype']})")
     if dataset["shards"]:
-        counts.append(f"{dataset['shards']:,} shards")
+        counts.append(counted(dataset["shards"], "shard"))
     return f"{dataset['prefix']}: {', '.join(counts)}"
 
 
 def _show(result: dict[str, Any]) -> None:
-    print(f"Merged {result['pairs']:,} pairs into {describe_dataset(result)}")
+    print(f"Merged {counted(result['pairs'], 'pair')} into {describe_dataset(result)}")
 
 
 @job_command(_show)

@@ -11,7 +11,7 @@ from shardmill.cli.megatron_arguments import (
     SeveralKeysCommand,
     sources_and_prefix,
 )
-from shardmill.cli.merge import Overwrite, ShardSize, describe_dataset
+from shardmill.cli.merge import Overwrite, ShardSize, counted, describe_dataset
 from shardmill_workers.corpus.request import (
     InputFormat,
     PreprocessRequest,
@@ -33,13 +33,14 @@ def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
 def _show(result: dict[str, Any]) -> None:
     read, dropped = result["input"], result["dropped"]
     print(
-        f"Read {read['documents']:,} documents from {read['files']:,} files "
+        f"Read {counted(read['documents'], 'document')} from {counted(read['files'], 'file')} "
         f"({format_size(read['bytes'])}); tokenized with {result['tokenizer']['engine']}"
     )
     for dataset in result["outputs"]:
         print(f"Wrote {describe_dataset(dataset)}")
     if dropped["empty"] or dropped["bad"]:
-        print(f"Dropped {dropped['empty']:,} empty documents and {dropped['bad']:,} bad records")
+        empty = counted(dropped["empty"], "empty document")
+        print(f"Dropped {empty} and {counted(dropped['bad'], 'bad record')}")
     for example in dropped["examples"]:
         print(f"  {example}")
 

@@ -16,7 +16,7 @@ from shardmill_workers.corpus.reading.pieces import Piece, open_piece
 from shardmill_workers.corpus.reading.records import Batch, ReadOptions
 
 _LENGTH = struct.Struct("<Q")
-_SPOOL_OPTIONS = {
+_SPOOL_OPTIONS: dict[int, int] = {
     zstd.CompressionParameter.compression_level: 1,
     zstd.CompressionParameter.checksum_flag: 1,
 }

@@ -83,13 +83,13 @@ class _PreprocessPlan(Plan):
             cause = f"; {corpus.bad:,} bad, as {corpus.examples[0]}" if corpus.bad else ""
             raise ShardmillError(f"no document was read from {some_of(request.sources)}{cause}")
         if corpus.bad:
-            run.warn(f"{corpus.bad:,} bad records were left out, first {corpus.examples[0]}")
+            run.warn(f"bad records left out: {corpus.bad:,}; the first is {corpus.examples[0]}")
         if corpus.unfinished_files:
-            run.warn(f"{corpus.unfinished_files:,} files could not be read to their end")
+            run.warn(f"files that could not be read to their end: {corpus.unfinished_files:,}")
         if corpus.empty_files:
-            run.warn(f"{corpus.empty_files:,} files hold no document")
+            run.warn(f"files that hold no document: {corpus.empty_files:,}")
         if corpus.formats["text"] and len(corpus.formats) > 1:
-            run.warn(f"{corpus.formats['text']:,} files were read as plain text, among others")
+            run.warn(f"files read as plain text, unlike the others: {corpus.formats['text']:,}")
         if request.count and request.count > corpus.documents:
             run.warn(f"--count is {request.count:,}, but there are {corpus.documents:,} documents")
         return corpus

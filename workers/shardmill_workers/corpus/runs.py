@@ -17,7 +17,6 @@ from shardmill_workers.storage import ByteRange, FileInfo
 SLOTS = 256
 
 _ROW = np.dtype([("position", "<i8"), ("size", "<i4")])
-_TABLE_BYTES = (SLOTS + 1) * 2 * 8
 
 
 class StoredRun(TypedDict):
@@ -37,7 +36,7 @@ async def write_run(location: str, sequences: Sequences, positions: range) -> St
     first_rows = np.searchsorted(sequences.positions, starts)
     first_bytes = sequences.token_starts()[first_rows] * sequences.ids.itemsize
     table = np.stack([first_rows * _ROW.itemsize, rows.nbytes + first_bytes], axis=1)
-    buffers = [as_bytes(_TABLE_BYTES + table, "<i8"), as_bytes(rows), as_bytes(sequences.ids)]
+    buffers = [as_bytes(table.nbytes + table, "<i8"), as_bytes(rows), as_bytes(sequences.ids)]
     async with storage.create(location, sum(map(len, buffers))) as writer:
         await writer.write(*buffers)
     return StoredRun(file=await describe(location), sequences=len(rows))
@@ -46,7 +45,7 @@ async def write_run(location: str, sequences: Sequences, positions: range) -> St
 async def read_slots(run: Stored, slots: range, dtype: str) -> Sequences:
     """Takes three requests, however many documents there are."""
     file = FileInfo(**run)
-    table = np.frombuffer(await storage.read(file, 0, _TABLE_BYTES), "<i8").reshape(-1, 2)
+    table = np.frombuffer(await storage.read(file, 0, 16 * (SLOTS + 1)), "<i8").reshape(-1, 2)
     starts, lengths = table[slots.start], table[slots.stop] - table[slots.start]
     if not lengths[0]:
         return Sequences.joined([], dtype)

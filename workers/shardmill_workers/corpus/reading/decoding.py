@@ -17,15 +17,15 @@ from shardmill_workers.corpus.reading.records import NOT_UTF8, BadFileError
 from shardmill_workers.sizes import KIB
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 HEAD_BYTES = 64 * KIB
 
 _MOST_LAYERS = 3
 _FEED_BYTES = 32 * KIB  # what follows a member is copied, and members can be tiny
-_DAMAGE = (zlib_ng.error, zstd.ZstdError, lzma.LZMAError, OSError)
+_DAMAGE: tuple[type[Exception], ...] = (zlib_ng.error, zstd.ZstdError, lzma.LZMAError, OSError)
 
 
 class _Decompressor(Protocol):

@@ -91,6 +91,7 @@ def _deterministic(data: bytes, warnings: list[str]) -> bytes:
 def _end_token(
     request: PreprocessRequest, name: str, tokenizer: "Tokenizer", configs: dict[str, bytes]
 ) -> int:
+    token: str | int
     if request.eod_token is not None:
         token, origin = request.eod_token, "--eod-token"
     elif request.eod_id is not None:
