@@ -20,7 +20,7 @@ from shardmill_workers.formats.indexed.layout import (
 _BLOCK_ENTRIES = 1 << 19
 
 
-def as_bytes(array: NDArray[Any], dtype: DTypeLike = None) -> memoryview:
+def as_bytes(array: NDArray[Any], dtype: DTypeLike | None = None) -> memoryview:
     """What a storage writer takes. Copies only to cast, or to close gaps."""
     return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data
 
