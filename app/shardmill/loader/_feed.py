@@ -1,0 +1,67 @@
+"""Reads one rank's samples from a position on, several micro-batches at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from shardmill.loader._files import Files
+from shardmill.loader._order import Order
+from shardmill.loader._share import Share
+from shardmill.loader._shuffle import Numbers
+from shardmill.loader._stream import TokenStream
+from shardmill_workers.formats.indexed import Integers
+
+# Large enough to spread the fixed cost of numpy's calls, small enough for the processor's cache.
+_LOAD_TOKENS = 1 << 19
+_LOAD_ROWS = 1 << 12
+_ORDERED_ROWS = 1 << 13
+_NO_SEGMENTS = np.empty(0, np.int64)
+
+
+class Load(NamedTuple):
+    """Whole micro-batches."""
+
+    tokens: Integers
+    """A row for each sample: its window, and one more token."""
+    segment_starts: Numbers
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Plain data, which a worker gets as a pickle."""
+
+    files: Files
+    stream: TokenStream
+    order: Order
+    share: Share
+    seq_len: int
+    document_boundaries: bool
+    position: int
+    """That of a step's first sample."""
+    offsets: Numbers
+    skipped_rows: int
+    """How many of this rank's samples of that step are not wanted."""
+
+    def loads(self, worker: int = 0, workers: int = 1) -> Iterator[Load]:
+        """Without end: the load with the number `worker`, and every `workers`th after it."""
+        micro = self.share.micro_batch
+        rows = micro * max(1, min(_LOAD_TOKENS // self.seq_len, _LOAD_ROWS) // micro)
+        together = max(1, _ORDERED_ROWS // rows)
+        for first in count(0, together):
+            numbers = worker + workers * np.arange(first, first + together)
+            ours = self.skipped_rows + (numbers[:, None] * rows + np.arange(rows)).reshape(-1)
+            positions = self.position + self.share.positions(ours)
+            sources, places = self.order.locate(positions, self.offsets)
+            for at in range(0, len(ours), rows):
+                yield self._read(sources[at : at + rows], places[at : at + rows])
+
+    def _read(self, sources: Numbers, places: Numbers) -> Load:
+        windows = self.order.windows(sources, places)
+        starts = self.stream.dataset_starts[sources] + windows * self.seq_len
+        tokens = self.stream.read(starts, self.seq_len + 1)
+        if not self.document_boundaries:
+            return Load(tokens, _NO_SEGMENTS)
+        return Load(tokens, self.stream.segment_starts(starts, self.seq_len))
