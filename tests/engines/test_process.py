@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 
 import psutil
 import pytest
@@ -15,7 +14,7 @@ from shardmill_workers.engines.process import ProcessEngine
 from tests.engines.conformance import *  # noqa: F403
 from tests.engines.conformance import FILES, add, run_one
 from tests.support.files import read_tree
-from tests.support.jobs import start, until
+from tests.support.jobs import has_ended, start, until
 
 PARENT = """
 import asyncio, sys, threading
@@ -48,12 +47,6 @@ async def own_pid(_shared, _payload, _advance):
 
 async def unpicklable(_shared, _payload, _advance):
     return lambda: None
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_a_small_job_does_not_wait_behind_long_tasks(engine, wait, copying, tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -34,13 +35,13 @@ def store(request):
     return request.getfixturevalue(f"{request.param}_url"), through_proxy
 
 
-def at_first_try(fault, methods):
+def at_first_try(fault, pattern):
     seen = set()
 
     def script(line):
         is_new = line not in seen
         seen.add(line)
-        return fault if is_new and line.split()[0] in methods else None
+        return fault if is_new and re.search(pattern, line) else None
 
     return script
 
@@ -48,8 +49,7 @@ def at_first_try(fault, methods):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_every_kind_of_request_outlasts_a_passing_fault(store, fault):
     url, through_proxy = store
-    methods = ["GET"] if fault == "stall" else ["GET", "HEAD", "PUT", "POST", "DELETE"]
-    timeout = 1 if fault == "stall" else 30
+    timeout, methods = (1, "^GET") if fault == "stall" else (30, "")
     with through_proxy(timeout, script=at_first_try(fault, methods)) as running:
         write_tree(url, {"kept": LARGE[:100_000], "gone": b"."})
         assert asyncio.run(storage.stat(f"{url}/gone")).size == 1
@@ -61,7 +61,7 @@ def test_every_kind_of_request_outlasts_a_passing_fault(store, fault):
 @pytest.mark.parametrize("fault", ["reset", "unavailable", "lose_answer"])
 def test_each_part_of_an_upload_is_retried(store, fault):
     url, through_proxy = store
-    with through_proxy(script=at_first_try(fault, ["PUT"])) as running:
+    with through_proxy(script=at_first_try(fault, "partNumber=|blockid=")) as running:
         write_tree(url, {"large": LARGE})
     assert running.faults[fault] >= 2
     assert read_tree(url) == {"large": LARGE}

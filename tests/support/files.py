@@ -1,6 +1,7 @@
 """Moves small trees of files to and from any store."""
 
 import asyncio
+import contextvars
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from shardmill_workers.storage import locations
 def _wait(work):
     """On a thread of its own, so that an `async def` test may call it too."""
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(asyncio.run, work).result()
+        return pool.submit(contextvars.copy_context().run, asyncio.run, work).result()
 
 
 def write_tree(folder, files):

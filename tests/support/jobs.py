@@ -4,6 +4,9 @@ import asyncio
 import functools
 import subprocess
 import sys
+from contextlib import suppress
+
+import psutil
 
 from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.pipeline.runner import JobControl, run_job
@@ -57,3 +60,9 @@ def in_loop(test):
         asyncio.run(test(*arguments, **fixtures))
 
     return wrapper
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True

@@ -174,8 +174,14 @@ class S3Service:
 
     def unfinished_uploads(self, url):
         """The keys of the multipart uploads that are open in a URL's bucket."""
-        listing = self.client().list_multipart_uploads(Bucket=url.split("/")[2])
-        return [upload["Key"] for upload in listing.get("Uploads", [])]
+        client = self.client()
+
+        def keys(prefix):
+            listing = client.list_multipart_uploads(Bucket=url.split("/")[2], Prefix=prefix)
+            return {upload["Key"] for upload in listing.get("Uploads", [])}
+
+        # Without a prefix, MinIO lists the uploads of all its buckets.
+        return sorted(key for key in keys("") if key in keys(key))
 
 
 @dataclass(frozen=True)

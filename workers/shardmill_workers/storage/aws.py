@@ -12,7 +12,7 @@ from typing import Any
 
 import botocore.session
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import BotoCoreError, ClientError, CredentialRetrievalError
 
 from shardmill_workers.errors import StorageError
 from shardmill_workers.storage.blob_errors import redacted
@@ -28,6 +28,11 @@ def explained(failure: str) -> Iterator[None]:
     except ClientError as error:
         code = error.response.get("Error", {}).get("Code")
         raise StorageError(f"{failure}: the service answers {code}") from None
+    except CredentialRetrievalError as error:  # its text is whatever a helper has printed
+        raise StorageError(
+            f"{failure} from the {error.kwargs['provider']} provider; "
+            "`aws sts get-caller-identity` will show why"
+        ) from None
     except (BotoCoreError, RuntimeError) as error:
         raise StorageError(f"{failure}: {redacted(str(error))}") from None
 

@@ -220,7 +220,11 @@ class BlobStore(Store):
     def _connect(self, patience: int) -> Client:
         with self._lock:
             if self._settings is None:
-                self._settings = store_settings(self._scheme)
+                try:
+                    self._settings = store_settings(self._scheme)
+                except StorageError as error:
+                    bucket = f"{self._scheme}://{self._bucket}"
+                    raise StorageError(f"cannot use {bucket}: {error}") from None
             if patience not in self._clients:
                 self._clients[patience] = new_client(
                     self._scheme, self._bucket, self._settings, patience * self._timeout

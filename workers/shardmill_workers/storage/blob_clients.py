@@ -1,6 +1,7 @@
 """Builds obstore's clients from the environment."""
 
 import os
+import re
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ Client = S3Store | AzureStore | GCSStore
 _PREFIXES = {"s3": "AWS", "az": "AZURE", "gs": "GOOGLE"}
 # obstore reads these itself only when it is given no client options at all.
 _CLIENT_OPTIONS = ("allow_invalid_certificates", "proxy_url", "proxy_excludes", "user_agent")
+_ENDPOINT_NAME = re.compile(r"(ENDPOINT_URL(_S3)?|^(AWS|AZURE_STORAGE)_ENDPOINT|^GOOGLE_BASE_URL)$")
+_KEY_NAME = re.compile(r"^AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|(DEFAULT_)?REGION)$")
 _CONNECTION_STRING_FIELDS = {
     "AccountName": "account_name",
     "AccountKey": "account_key",
@@ -35,9 +38,23 @@ def timeout_seconds() -> float:
 
 def store_settings(scheme: str) -> dict[str, Any]:
     """The arguments for what obstore does not find by itself. May block, to find credentials."""
-    if scheme == "s3":
-        return _s3_settings()
-    return {"config": _azure_config()} if scheme == "az" else {}
+    for name, value in os.environ.items():
+        if value and name.startswith(f"{_PREFIXES[scheme]}_"):
+            _require_sendable(name, value)
+    if scheme != "s3":
+        return {"config": _azure_config()} if scheme == "az" else {}
+    settings = _s3_settings()
+    if endpoint := settings.get("config", {}).get("endpoint"):
+        _require_sendable("the AWS profile's ENDPOINT_URL", endpoint)
+    return settings
+
+
+def _require_sendable(name: str, value: str) -> None:
+    """obstore panics on what it cannot put in a request. The value is never echoed."""
+    if _ENDPOINT_NAME.search(name) and not re.fullmatch(r"https?://[!-~]+", value):
+        raise StorageError(f"{name} must be a URL that starts with https:// or http://")
+    if _KEY_NAME.search(name) and not re.fullmatch(r"[!-~]+", value):
+        raise StorageError(f"{name} holds a space, a line break or an odd character; set it again")
 
 
 def new_client(scheme: str, bucket: str, settings: dict[str, Any], timeout: float) -> Client:

@@ -36,7 +36,9 @@ _CAUSES = {
     "XMinioAdminBucketQuotaExceeded": _FULL,
 }
 _BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
-_PASSING_CODES = ("RequestTimeout", "IncompleteBody", "NoSuchUpload", "InternalError", "SlowDown")
+_PASSING_CODES = {"RequestTimeout", "IncompleteBody", "InternalError", "SlowDown"}
+# The answers to completing an upload a second time, after the first answer was lost.
+_PASSING_CODES |= {"NoSuchUpload", "InvalidBlockList"}
 _SECRET_NAME = re.compile(r"^(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|STRING|ENDPOINT|URL)")
 
 

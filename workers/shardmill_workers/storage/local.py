@@ -1,5 +1,6 @@
 """Local files. Needs neither `flock` nor `fallocate`, which NFS and Lustre may lack."""
 
+import errno
 import os
 import stat
 from collections.abc import Sequence
@@ -32,10 +33,20 @@ def _stat(path: str) -> FileInfo | None:
     return None
 
 
+def _loops(link: os.DirEntry[str]) -> bool:
+    try:
+        link.stat()
+    except OSError as error:
+        return error.errno == errno.ELOOP
+    return False
+
+
 def _list_folder(path: str) -> Listing:
     listing = Listing([], [])
     with explained("list", path), suppress(*_ABSENT), os.scandir(path) as entries:
         for entry in sorted(entries, key=lambda entry: entry.name):
+            if entry.is_symlink() and _loops(entry):
+                continue
             if entry.is_dir():
                 listing.folders.append(entry.path)
             elif file := _stat(entry.path):
