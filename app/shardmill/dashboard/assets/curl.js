@@ -1,0 +1,39 @@
+// The curl command that submits a job.
+
+import { url } from "./api.js";
+import { el } from "./dom.js";
+import { stringify } from "./json.js";
+import { announce } from "./notices.js";
+import { token } from "./settings.js";
+
+const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+
+export const curlCommand = (request) =>
+  [
+    `curl ${quoted(url("v1/jobs"))}`,
+    ...(token() ? ['-H "Authorization: Bearer $SHARDMILL_TOKEN"'] : []),
+    "-H 'Content-Type: application/json'",
+    `-d ${quoted(stringify(request, "  "))}`,
+  ].join(" \\\n  ");
+
+async function copy({ target: button }) {
+  const code = button.parentElement.querySelector("pre");
+  try {
+    await navigator.clipboard.writeText(code.textContent);
+  } catch {
+    // There is no clipboard API on plain HTTP to another machine.
+    getSelection().selectAllChildren(code);
+    if (!document.execCommand("copy")) return;
+  }
+  button.textContent = "Copied";
+  announce("Copied");
+  setTimeout(() => (button.textContent = "Copy"), 1500);
+}
+
+export const codeBlock = (text) =>
+  el(
+    "div",
+    { class: "code" },
+    el("button", { type: "button", onclick: copy }, "Copy"),
+    el("pre", { tabindex: 0 }, text),
+  );

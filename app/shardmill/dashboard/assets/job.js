@@ -1,0 +1,151 @@
+// One job's page.
+
+import { call, describeApi, poll, requestSchemas, url } from "./api.js";
+import { throughputPlots } from "./charts.js";
+import { codeBlock, curlCommand } from "./curl.js";
+import { card, el, facts, update } from "./dom.js";
+import { withoutDefaults } from "./fields.js";
+import * as format from "./format.js";
+import { announce } from "./notices.js";
+import { resultCards } from "./result.js";
+import {
+  actionButton,
+  cancelOrRetry,
+  elapsed,
+  isActive,
+  jobName,
+  progressBar,
+  stateBadge,
+} from "./status.js";
+import { describe } from "./values.js";
+
+function heading(job, refresh) {
+  return el(
+    "div",
+    { class: "heading", "data-key": "heading" },
+    el("h1", {}, job.kind, " ", el("code", {}, job.id.slice(0, 8)), " ", stateBadge(job)),
+    el(
+      "div",
+      { class: "buttons" },
+      cancelOrRetry(job, refresh),
+      el("a", { class: "button", href: url(`new?from=${job.id}`) }, "Edit as a new job"),
+      !isActive(job) && actionButton("Delete", job, () => location.assign(url(""))),
+    ),
+  );
+}
+
+const notice = (style, key, title, text) =>
+  el(
+    "div",
+    { class: `notice ${style}`, "data-key": key },
+    el("div", {}, el("b", {}, title), el("p", {}, text)),
+  );
+
+function overview(job) {
+  const counters = job.state === "running" ? Object.entries(job.progress.counters) : [];
+  const stats = job.result?.stats;
+  return el(
+    "section",
+    { class: "card", "aria-label": "Overview", "data-key": "overview" },
+    el("div", {}, job.state === "running" && progressBar(job)),
+    facts(
+      [
+        ["Submitted", format.moment(job.created_at)],
+        [isActive(job) ? "Running for" : "Took", job.state !== "queued" && elapsed(job)],
+        ["Attempts", job.attempts > 1 && job.attempts],
+        ["Priority", job.priority !== 0 && job.priority],
+        ...counters.map(([name, count]) => [format.label(name), format.number(count)]),
+        ["Read", stats && format.bytes(stats.bytes_read)],
+        ["Written", stats?.bytes_written > 0 && format.bytes(stats.bytes_written)],
+        ["Tasks", stats && format.number(stats.tasks)],
+      ],
+      "figures",
+    ),
+  );
+}
+
+function phases(job) {
+  const total = job.phases.reduce((sum, { seconds }) => sum + seconds, 0) || 1;
+  const item = (name, share, text) =>
+    el("li", {}, el("span", {}, name), share, el("span", { class: "muted" }, text));
+  const { phase, done, total: work } = job.progress;
+  const isOpen = job.started_at && job.state !== "succeeded" && job.state !== "queued";
+  const hasEnded = job.phases.at(-1)?.name === phase || phase === "queued";
+  const items = [
+    ...job.phases.map(({ name, seconds }) =>
+      item(
+        name,
+        el("progress", { max: total, value: seconds, "aria-label": `${name}: share of the time` }),
+        format.duration(seconds),
+      ),
+    ),
+    isOpen &&
+      !hasEnded &&
+      item(
+        phase,
+        el("span", {}, stateBadge(job)),
+        `${work ? Math.floor((100 * done) / work) : 0}%`,
+      ),
+  ].filter(Boolean);
+  return items.length
+    ? el("ol", { class: "phases" }, items)
+    : el("p", { class: "muted" }, "No phase has begun.");
+}
+
+function liveParts(job, refresh) {
+  return [
+    heading(job, refresh),
+    job.error && notice("error", "error", job.error.title, job.error.detail),
+    job.warnings.map((text, index) => notice("warning", `warning ${index}`, "Warning", text)),
+    overview(job),
+    el(
+      "div",
+      { class: "pair", "data-key": "history" },
+      card("Phases", phases(job)),
+      card("Throughput", throughputPlots(job)),
+    ),
+  ];
+}
+
+async function requestCards(job) {
+  const schema = requestSchemas(await describeApi()).get(job.kind);
+  const request = withoutDefaults({ ...job.request, priority: job.priority }, schema);
+  return [
+    card("Request", describe({ id: job.id, ...request })),
+    card("The same job with curl", codeBlock(curlCommand(request))),
+  ];
+}
+
+export function show(main, id) {
+  const live = el("div", { class: "live stack" });
+  const result = el("div", { class: "stack" });
+  const request = el("div", { class: "pair" });
+  main.append(live, result, request);
+  let job, etag;
+
+  function receive(next) {
+    if (!job) requestCards(next).then((cards) => request.replaceChildren(...cards));
+    else if (next.state !== job.state) announce(`${jobName(next)} is now ${next.state}`);
+    if (next.finished_at !== job?.finished_at) result.replaceChildren(...resultCards(next));
+    document.title = `${jobName(next)} ${next.state} · shardmill`;
+    job = next;
+  }
+
+  // Not a long poll: a browser has only six connections to a host, for all its tabs together.
+  const refresh = poll(
+    async () => {
+      const headers = etag ? { "If-None-Match": etag } : {};
+      const answer = await call("GET", `v1/jobs/${id}`, { headers });
+      etag = answer.etag;
+      if (answer.data) receive(answer.data);
+      update(live, liveParts(job, refresh));
+      return isActive(job) ? 500 : 3000;
+    },
+    (error) => {
+      job = etag = undefined;
+      for (const part of [result, request]) part.replaceChildren();
+      const back = el("a", { href: url("") }, "Show all jobs");
+      update(live, el("p", { class: "card empty" }, error.message, ". ", back));
+    },
+  );
+}

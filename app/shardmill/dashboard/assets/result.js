@@ -1,0 +1,74 @@
+// A finished job's result: pictures for the kinds that have them, then every other field.
+
+import { histogram } from "./charts.js";
+import { codeBlock } from "./curl.js";
+import { card, el, facts, folded } from "./dom.js";
+import * as format from "./format.js";
+import { stringify } from "./json.js";
+import { layoutPicture } from "./layout.js";
+import { describe } from "./values.js";
+
+const known = (value, show) => value !== null && value !== undefined && show(value);
+
+function inspection({ ranks, outputs, stage, dp, tp, pp, ep, ...rest }) {
+  const degrees = Object.entries({ Data: dp, Tensor: tp, Pipeline: pp, Expert: ep });
+  const figures = [
+    ["ZeRO stage", stage],
+    ...degrees.map(([name, degree]) => [
+      `${name} parallel`,
+      (name === "Data" || degree > 1) && degree,
+    ]),
+    ["Parameters", known(rest.parameters, format.compact)],
+    ["Size", known(rest.bytes, format.bytes)],
+    ["Step", known(rest.step, format.number)],
+  ];
+  const sizes = Object.entries(outputs ?? {}).map(([name, size]) => [
+    name,
+    known(size, format.bytes),
+  ]);
+  const picture = ranks?.length
+    ? layoutPicture(ranks)
+    : el("p", { class: "muted" }, "This checkpoint is not split into optimizer shards.");
+  const cards = [
+    card("Layout", facts(figures, "figures"), picture),
+    sizes.some(([, size]) => size) && card("Size once converted", facts(sizes, "figures")),
+  ];
+  return [cards, rest];
+}
+
+function metricCard([name, { histogram: bins, percentiles, ...rest }]) {
+  if (!bins) return card(name, describe(rest));
+  const figures = Object.entries({
+    Samples: rest.count,
+    Least: rest.min,
+    Median: percentiles[50],
+    Mean: rest.mean,
+    "99th percentile": percentiles[99],
+    Most: rest.max,
+  });
+  const shown = figures.map(([label, value]) => [label, format.number(value)]);
+  return card(name, el("figure", {}, histogram(name, bins)), facts(shown, "figures small"));
+}
+
+function analysis({ metrics, deepspeed_config: config, ...rest }) {
+  const cards = [
+    el("div", { class: "pair even" }, Object.entries(metrics).map(metricCard)),
+    config &&
+      el(
+        "section",
+        { class: "card" },
+        folded("For ds_config", () => codeBlock(stringify(config))),
+      ),
+  ];
+  return [cards, rest];
+}
+
+const PICTURES = new Map(Object.entries({ inspect: inspection, analyze: analysis }));
+
+export function resultCards({ kind, result }) {
+  if (!result) return [];
+  const { stats: _shownAbove, ...fields } = result;
+  const [pictures, rest] = PICTURES.get(kind)?.(fields) ?? [[], fields];
+  const raw = folded("As JSON", () => codeBlock(stringify(result)));
+  return [...pictures.filter(Boolean), card("Result", describe(rest), raw)];
+}
