@@ -12,6 +12,7 @@ from shardmill_workers import __version__
 # Each is a module of this package whose `command` is a function or a group of commands. It may
 # have a `command_class` that parses its arguments.
 _COMMANDS = ("convert", "inspect", "verify", "preprocess", "merge", "analyze", "serve", "jobs")
+_DROP_INS = ("ds_to_universal", "zero_to_fp32")
 
 
 def _print_version(is_asked: bool) -> None:
@@ -32,8 +33,12 @@ def _root(
 
 
 def main() -> None:
+    if (script := "".join(sys.argv[1:2]).replace("-", "_").removesuffix(".py")) in _DROP_INS:
+        getattr(import_module("shardmill.cli.drop_ins"), script)(sys.argv[2:])
+        return
     app = typer.Typer(
         callback=_root,
+        epilog=f"{' and '.join(_DROP_INS)} take the flags of DeepSpeed's scripts of those names.",
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from shardmill_workers.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from shardmill_workers.formats.inert import same
 
 DEFAULT_SUB_GROUP_SIZE = 10**9
@@ -38,12 +39,18 @@ class Config:
         return DEFAULT_SUB_GROUP_SIZE if size is None else size
 
     @property
+    def model_dtype(self) -> DType:
+        if self.get("bf16", "enabled") is True or self.get("bfloat16", "enabled") is True:
+            return BFLOAT16
+        return FLOAT16 if self.get("fp16", "enabled") is True else FLOAT32
+
+    @property
     def offloads_to_nvme(self) -> bool:
         return bool(self.zero("offload_optimizer", "device") == "nvme")
 
     def uses_bf16_optimizer(self, stage: int) -> bool:
         offloads = self.zero("offload_optimizer", "device") == "cpu" or self.zero("cpu_offload")
-        is_bf16 = self.get("bf16", "enabled") or self.get("bfloat16", "enabled")
+        is_bf16 = self.model_dtype == BFLOAT16
         wide_gradients = self.get("data_types", "grad_accum_dtype") == "fp32"
         return bool(stage == 1 and is_bf16 and wide_gradients and not offloads)
 

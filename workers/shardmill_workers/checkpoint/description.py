@@ -4,6 +4,7 @@ Its first level is here: each model-parallel rank's groups. `merging` derives th
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from shardmill_workers.checkpoint.config import Config
 from shardmill_workers.checkpoint.files import TorchFile
 from shardmill_workers.checkpoint.tensors import Tensor, as_number
 from shardmill_workers.errors import UnsupportedError
-from shardmill_workers.formats.dtypes import DType
+from shardmill_workers.formats.dtypes import BFLOAT16, DType
 from shardmill_workers.formats.torch_pickle import Shape
 
 WEIGHT = "fp32"
@@ -56,8 +57,6 @@ class Group:
     variants: list[list[Parameter]]
     """In declared order: a list for each expert-parallel rank, or one for other parameters."""
     is_expert: bool = False
-    padding: int = 0
-    """The elements that fill up its partitions, over all ranks."""
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -75,6 +74,9 @@ class Optimizer:
     """What else DeepSpeed keeps for it, such as the loss scaler."""
     obstacle: str | None = None
     """Why its states are left out, if they are. The weights are still right."""
+    held: Counter[str] = field(default_factory=Counter)
+    padding: Counter[str] = field(default_factory=Counter)
+    """By the name of each rank's file: its elements of one state, and those that only fill up."""
 
     def parameters(self) -> Iterator[Parameter]:
         return (p for group in self.groups for variant in group.variants for p in variant)
@@ -115,6 +117,15 @@ class Checkpoint:
     def metadata(self) -> dict[str, Any]:
         tree: dict[str, Any] = self.model_states[0].tree
         return tree
+
+    @property
+    def is_pipeline(self) -> bool:
+        return self.pp > 1 or not isinstance(self.metadata.get("module"), dict)
+
+    @property
+    def is_bf16(self) -> bool:
+        is_named = any(file.name.startswith("bf16_") for file in self.files)
+        return is_named or self.config.model_dtype == BFLOAT16
 
     @property
     def ep(self) -> int:

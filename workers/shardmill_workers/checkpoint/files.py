@@ -31,7 +31,7 @@ _SHARED_PICKLES = 16  # they differ only by the device that they name
 
 
 @contextmanager
-def interpreting(origin: str) -> Iterator[None]:
+def interpreting(origin: str, norm: str = "DeepSpeed writes it") -> Iterator[None]:
     """Turns the errors of code that trusts a file's structure into one that names the file."""
     try:
         yield
@@ -45,7 +45,7 @@ def interpreting(origin: str) -> Iterator[None]:
     ) as error:
         cause = f"it lacks {error!s:.200}" if isinstance(error, KeyError) else f"{error!s:.300}"
         raise DamagedFileError(
-            f"{origin} is not as DeepSpeed writes it: {cause}; copy or save it again"
+            f"{origin} is not as {norm}: {cause}; copy or save it again"
         ) from error
 
 
@@ -61,6 +61,7 @@ class TorchFile:
     """The name, without its extension, that the file had when torch wrote it."""
     entries: dict[str, Entry]
     """By storage key."""
+    storages: dict[str, Storage]
     scalars: dict[str, Constant]
     signature: str
     """Changes with the content, and where there are CRCs, with nothing else."""
@@ -145,26 +146,30 @@ def _explain_foreign(location: str, start: bytes) -> DamagedFileError:
 class Reader:
     """Opens the files of one job, and numbers their entries."""
 
-    def __init__(self, *, read_headers: bool = False) -> None:
+    def __init__(self, *, is_thorough: bool = False) -> None:
+        """`is_thorough` also checks the parts of a zip that no conversion needs."""
         self.entries: dict[int, Entry] = {}
-        self._read_headers = read_headers
-        self._files = 0
+        self.opened: list[FileInfo] = []
+        self._is_thorough = is_thorough
         self._trees: dict[bytes, tuple[Any, dict[str, Storage]]] = {}
 
-    def reserve(self) -> int:
+    def _reserve(self, file: FileInfo) -> int:
         """A file's first entry number. Taken before any wait, so that the order is fixed."""
-        self._files += 1
-        return self._files << _ENTRY_BITS
+        self.opened.append(file)
+        return len(self.opened) << _ENTRY_BITS
 
     def whole_file(self, file: FileInfo) -> Stored:
         """Any file, as it is."""
-        return Stored(Entry(self.reserve(), file, "", 0, file.size, None), 0, file.size)
+        return Stored(Entry(self._reserve(file), file, "", 0, file.size, None), 0, file.size)
 
-    async def open_all(self, files: Sequence[FileInfo], **options: bool) -> list[TorchFile]:
-        numbered = [(file, self.reserve()) for file in files]
-        return await map_bounded(
-            lambda item: self.open(item[0], first=item[1], **options), numbered, FILES_AT_ONCE
-        )
+    async def open_all(
+        self, files: Sequence[FileInfo], *, scalars: bool = False, shares_tree: bool = False
+    ) -> list[TorchFile]:
+        async def open_one(item: tuple[FileInfo, int]) -> TorchFile:
+            return await self.open(item[0], first=item[1], scalars=scalars, shares_tree=shares_tree)
+
+        numbered = [(file, self._reserve(file)) for file in files]
+        return await map_bounded(open_one, numbered, FILES_AT_ONCE)
 
     async def open(
         self,
@@ -180,7 +185,7 @@ class Reader:
         With `scalars`, tensors of one element are read at once. With `shares_tree`, files with
         equal pickles get the same tree, which must then not be written out.
         """
-        first = first or self.reserve()
+        first = first or self._reserve(file)
         base, size = span or (0, file.size)
         if not size:
             raise DamagedFileError(f"{file.location} is empty; copy or save it again")
@@ -189,7 +194,7 @@ class Reader:
         with interpreting(file.location):
             if start.startswith(zip_records.LOCAL_MAGIC):
                 found = await zip_reader.read_entries(
-                    size, read, file.location, read_headers=self._read_headers
+                    size, read, file.location, read_headers=self._is_thorough
                 )
                 saved_as, tree, storages, data = await self._read_zip(
                     file, found, read, shares_tree
@@ -209,7 +214,7 @@ class Reader:
             self.entries.update((entry.number, entry) for entry in entries.values())
             signature = repr([(e.size, e.crc) for e in found]) if has_crcs else repr(file)
             small = await _read_scalars(entries, read, base) if scalars else {}
-            opened = TorchFile(file, tree, saved_as, entries, small, signature, has_crcs)
+            opened = TorchFile(file, tree, saved_as, entries, storages, small, signature, has_crcs)
             if not shares_tree:
                 for stored in storages.values():
                     stored.data = opened.content(stored)
@@ -224,9 +229,12 @@ class Reader:
             raise pickle_reader.too_large(file.location)
         if "byteorder" in by_name and by_name["byteorder"].size == len("big"):
             raise UnsupportedError(f"{file.location} is big-endian, which is not supported")
-        text = bytes((await read([(pickled.offset, pickled.size)]))[0])
+        others = (e for name, e in by_name.items() if not name.startswith("data") and e.size < KIB)
+        checked = [pickled, *(others if self._is_thorough else ())]
+        text, *_ = blocks = [bytes(b) for b in await read([(e.offset, e.size) for e in checked])]
         if any(entry.crc for entry in found):
-            _require_crc(Entry(0, file, pickled.name, 0, pickled.size, pickled.crc), text)
+            for entry, block in zip(checked, blocks, strict=True):
+                _require_crc(Entry(0, file, entry.name, 0, entry.size, entry.crc), block)
         parsed = self._trees.get(text) if shares_tree else None
         if parsed is None:
             parsed = read_tree(io.BytesIO(text), file.location)

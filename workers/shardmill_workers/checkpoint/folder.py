@@ -13,6 +13,10 @@ _MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.p
 _LAYER_FILE = re.compile(r"layer_(\d+)(?:-model_(\d+))?-model_states\.pt")
 _EXPERT_FILE = re.compile(r"layer_(\d+)_expert_(\d+)_mp_rank_(\d+)_model_states\.pt")
 _NAMES_SHOWN = 8
+_GATHER = (
+    "gather the files of every rank from every node, or use an earlier checkpoint "
+    "(--tag newest-complete)"
+)
 
 
 def name_some(names: Iterable[str], most: int = _NAMES_SHOWN) -> str:
@@ -22,12 +26,11 @@ def name_some(names: Iterable[str], most: int = _NAMES_SHOWN) -> str:
 
 
 class MissingFilesError(DamagedFileError):
-    def __init__(self, folder: str, names: Sequence[str]) -> None:
-        super().__init__(
-            f"{folder} lacks {name_some(names)}; gather the files of every rank from every node, "
-            "or use an earlier checkpoint (--tag newest-complete)"
-        )
-        self.names = names
+    """Each name may be followed by a remark in brackets."""
+
+    def __init__(self, folder: str, names: Sequence[str], remedy: str = _GATHER) -> None:
+        super().__init__(f"{folder} lacks {name_some(names)}; {remedy}")
+        self.files = [name.partition(" (")[0] for name in names]
 
     def __reduce__(self) -> tuple[type[DamagedFileError], tuple[object, ...]]:
         return DamagedFileError, self.args

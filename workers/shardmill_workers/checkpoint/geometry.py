@@ -68,6 +68,16 @@ def piece_size(size: int, ranks: int) -> int:
     return -(-size // ranks)
 
 
+def stage3_padding(sizes: Sequence[int], ranks: int) -> list[int]:
+    """How many of each rank's elements only fill up a piece."""
+    changes = [0] * (ranks + 2)
+    for size in filter(None, sizes):
+        full, rest = divmod(size, piece := piece_size(size, ranks))
+        changes[full] += piece - rest
+        changes[full + 1] += rest
+    return list(accumulate(changes))[:ranks]
+
+
 def sub_groups(sizes: Sequence[int], ranks: int, limit: int) -> list[range]:
     """Stage 3: a sub-group closes once a rank's share of it reaches `limit`."""
     pieces = [piece_size(size, ranks) for size in sizes]

@@ -2,43 +2,61 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.checkpoint.description import Checkpoint
+from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.errors import UnsupportedError
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import locations
+from shardmill_workers.transfer.outputs import Output
 
 RECORD_FILE = "shardmill.json"
 _VERSION = 1
+_MOST_BYTES = 256 * MIB
+_OPTIONS = (
+    "format",
+    "dp",
+    "stage",
+    "dtype",
+    "max_shard_size",
+    "trainable_only",
+    "strip_prefix",
+    "bare",
+    "bundle",
+)
 
 
-def source_digest(checkpoint: Checkpoint) -> str:
-    """Made of the CRCs of the source's entries, so that it survives a copy or a move."""
+def origin(
+    checkpoint: Checkpoint, request: ConvertRequest, patterns: dict[str, Any] | None
+) -> dict[str, Any]:
+    """The source is known by the CRCs of its entries, which survive a copy or a move."""
     digest = hashlib.sha256()
     for file in checkpoint.files:
         digest.update(file.signature.encode(errors="replace"))
-    return digest.hexdigest()
+    options = {name: value for name in _OPTIONS if (value := getattr(request, name))}
+    return {"source": digest.hexdigest(), "options": options, "tp_patterns": patterns}
 
 
-def record_bytes(source: str, options: dict[str, Any], files: int, size: int) -> bytes:
-    record = {"version": _VERSION, "source": source, "options": options}
-    return json.dumps({**record, "files": files, "bytes": size}, indent=2).encode() + b"\n"
+def record_bytes(
+    origin: dict[str, Any], outputs: Sequence[Output], result: dict[str, Any]
+) -> bytes:
+    files = {output.name: output.size for output in outputs}
+    record = {"version": _VERSION, **origin, "result": result, "files": files}
+    return json.dumps(record).encode() + b"\n"
 
 
 async def read_record(folder: str) -> dict[str, Any] | None:
     file = await storage.stat(locations.join(folder, RECORD_FILE))
-    if file is None or not 0 < file.size < MIB:
+    if file is None or not 0 < file.size <= _MOST_BYTES:
         return None
     try:
         record = json.loads(bytes(await storage.read(file)))
-        is_newer = record["version"] > _VERSION
-        is_sound = is_newer or (
-            isinstance(record["options"], dict) and record["files"] >= 0 and record["bytes"] >= 0
-        )
+        if record["version"] > _VERSION:
+            raise UnsupportedError(f"{file.location} is from a newer shardmill; upgrade this one")
+        is_sound = all(isinstance(record[key], dict) for key in ("options", "result", "files"))
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
-    if is_newer:
-        raise UnsupportedError(f"{file.location} is from a newer shardmill; upgrade this one")
     return dict(record) if is_sound else None

@@ -50,6 +50,8 @@ class ConvertRequest(CheckpointRequest):
 
     location_fields: ClassVar[tuple[str, ...]] = ("source", "destination", "tp_patterns")
 
+    is_drop_in: ClassVar[bool] = False
+
     kind: Literal["convert"] = "convert"
     destination: str = option("The folder to write.", examples=["runs/gpt2/checkpoints/universal"])
     format: Format = option("What to write.", "universal")
@@ -95,6 +97,13 @@ class ConvertRequest(CheckpointRequest):
         from shardmill_workers.checkpoint.convert import plan_conversion
 
         return await plan_conversion(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DropInRequest(ConvertRequest):
+    """A conversion with the habits of DeepSpeed's scripts. It replaces only its own files."""
+
+    is_drop_in: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,12 +2,20 @@
 
 import math
 import struct
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
 
 from shardmill_workers.formats import zip_writer
-from shardmill_workers.formats.dtypes import DType
-from shardmill_workers.formats.torch_pickle import Shape, as_view, new_tensor, write_tree
+from shardmill_workers.formats.dtypes import FLOAT32, DType
+from shardmill_workers.formats.inert import Ordered
+from shardmill_workers.formats.torch_pickle import (
+    Shape,
+    View,
+    as_view,
+    new_shape,
+    new_tensor,
+    write_tree,
+)
 from shardmill_workers.transfer.computed import Cast
 from shardmill_workers.transfer.content import Constant, Content, Slice
 from shardmill_workers.transfer.outputs import Segment
@@ -39,18 +47,44 @@ class Tensor(NamedTuple):
             return self
         return Tensor(dtype, self.shape, Cast(self.content, self.dtype, dtype, name))
 
+    def widened(self) -> "Tensor":
+        """16-bit floats become fp32, which holds them exactly."""
+        return self.cast(FLOAT32, "") if self.dtype.size < FLOAT32.size else self
+
     def pickled(self) -> Any:
         return new_tensor(self.dtype, self.shape, self.content)
 
 
+class _Shaped(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> Shape: ...
+
+
+def pickled_shapes(parameters: Iterable[_Shaped]) -> Ordered:
+    return Ordered((parameter.name, new_shape(parameter.shape)) for parameter in parameters)
+
+
+def _scalar_bytes(view: View | None) -> bytes | None:
+    if view is None or view.span != 1 or not isinstance(view.storage.data, Constant):
+        return None
+    return view.storage.data.data[view.offset * view.dtype.size :][: view.dtype.size]
+
+
+def scalar_tensor(value: Any) -> Tensor | None:
+    """A copy of a tensor of one element that was read at once; None for anything else."""
+    data = _scalar_bytes(view := as_view(value))
+    return Tensor(view.dtype, view.shape, Constant(data)) if view and data else None
+
+
 def as_number(value: Any) -> Any:
     """The value of a tensor of one element that was read at once; anything else as it is."""
-    view = as_view(value)
-    if view and view.span == 1 and isinstance(view.storage.data, Constant):
-        data = view.storage.data.data[view.offset * view.dtype.size :][: view.dtype.size]
-        code = _STRUCT_CODES.get(view.dtype.name)
-        return struct.unpack(f"<{code}", data)[0] if code else data
-    return value
+    data = _scalar_bytes(view := as_view(value))
+    if view is None or data is None:
+        return value
+    code = _STRUCT_CODES.get(view.dtype.name)
+    return struct.unpack(f"<{code}", data)[0] if code else data
 
 
 class TorchTemplate:

@@ -128,7 +128,7 @@ class _InertUnpickler(pickle._Unpickler):
     def _mark(self) -> None:
         if len(self.metastack) > _MOST_STACK:
             raise _LimitError(f"is nested more than {MOST_DEPTH} deep")
-        pickle._Unpickler.dispatch[pickle.MARK[0]](self)
+        pickle._Unpickler.dispatch[pickle.MARK[0]](self)  # type: ignore[arg-type]
 
     def _bytearray(self) -> None:
         # The original allocates the stated length before it reads.

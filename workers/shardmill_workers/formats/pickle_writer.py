@@ -30,7 +30,7 @@ class _InertPickler(pickle._Pickler):
             # Equal names are written once, so the bytes do not depend on object identity.
             value = self._shared.setdefault(value, value)
         if not isinstance(value, Global | Instance | Ordered):
-            super().save(value, save_persistent_id)
+            super().save(value, save_persistent_id)  # type: ignore[misc]
         elif known := self.memo.get(id(value)):
             self.write(self.get(known[0]))
         elif isinstance(value, Global):

@@ -21,7 +21,7 @@ from shardmill_workers.transfer.content import (
     Slice,
 )
 
-OVERFLOW = "overflow"
+OVERFLOW, INFINITE, NOT_A_NUMBER = "overflow", "infinite", "not a number"
 
 
 def as_array(data: Buffer, dtype: DType) -> Any:
@@ -36,6 +36,15 @@ def as_array(data: Buffer, dtype: DType) -> Any:
 
 def _as_bytes(array: Any) -> memoryview:
     return memoryview(array.reshape(-1).view("uint8"))
+
+
+def _magnitudes(floats: Any) -> tuple[Any, int]:
+    """Their bits without the sign, and those of infinity: much faster than 16-bit arithmetic."""
+    import numpy as np
+
+    bits = f"uint{8 * floats.itemsize}"
+    infinity = np.array([np.inf], floats.dtype).view(bits)[0]
+    return floats.view(bits) & (np.iinfo(bits).max >> 1), infinity
 
 
 class Blockwise(Content):
@@ -91,15 +100,27 @@ class Cast(Blockwise):
             single = values if self._after.size == 8 else values.astype("float32", copy=False)
             result = single.astype(as_array(b"", self._after).dtype)
             if self._after.size <= self._before.size:
-                bits = f"uint{8 * self._after.size}"
-                infinity = np.array([np.inf], result.dtype).view(bits)[0]
-                magnitudes = result.view(bits) & (np.iinfo(bits).max >> 1)
+                magnitudes, infinity = _magnitudes(result)
                 if (
                     magnitudes.max() >= infinity
                     and np.isfinite(values[magnitudes == infinity]).any()
                 ):
                     notes.add((OVERFLOW, self._name))
         return _as_bytes(result)
+
+
+class Scanned(Blockwise):
+    """Unchanged, with a note if any value is infinite or NaN."""
+
+    def __init__(self, source: Content, dtype: DType, name: str) -> None:
+        super().__init__([source], source.size // dtype.size, dtype.size)
+        self._dtype, self._name = dtype, name
+
+    def _compute(self, inputs: list[Buffer], units: int, notes: Notes) -> Buffer:
+        magnitudes, infinity = _magnitudes(as_array(inputs[0], self._dtype))
+        if (largest := magnitudes.max()) >= infinity:
+            notes.add((INFINITE if largest == infinity else NOT_A_NUMBER, self._name))
+        return inputs[0]
 
 
 class Mean(Blockwise):

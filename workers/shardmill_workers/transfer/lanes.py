@@ -41,7 +41,7 @@ class _LaneState:
         self.output = output
         self.bounds = bounds
         self.is_whole = lane.stop - lane.start == bounds[-1]
-        self.has_checksums = isinstance(output.segments[-1], Patch)
+        self.has_checksums = bool(output.segments) and isinstance(output.segments[-1], Patch)
         self.crcs: dict[int, int] = {}
         self.writer: Writer | None = None
 

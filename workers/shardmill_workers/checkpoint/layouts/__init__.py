@@ -8,7 +8,7 @@ from shardmill_workers.checkpoint.layouts.universal import describe_universal
 
 
 async def describe(folder: TagFolder, reader: Reader, *, every_file: bool = False) -> Checkpoint:
-    """`every_file` also opens those that the description does not need, to see that they are whole."""
+    """`every_file` also opens those that the description does not need, to see them whole."""
     with interpreting(folder.location):
         if folder.is_universal:
             checkpoint = await describe_universal(folder, reader)

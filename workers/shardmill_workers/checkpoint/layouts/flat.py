@@ -67,7 +67,7 @@ def _mapped_names(files: Sequence[TorchFile], group: int) -> list[str]:
 def _infer_options(files: Sequence[TorchFile], shapes: list[dict[str, Shape]]) -> dict[str, bool]:
     """Without the config: the mappings follow the declared order, and the shapes the stored one."""
     first, counts = saved_state(files[0]), saved_state(files[0])["partition_count"]
-    inferred = {}
+    inferred: dict[str, bool] = {}
     for index, group in enumerate(shapes):
         stored = [name for name, shape in group.items() if math.prod(shape)]
         mapped = _mapped_names(files, index)
@@ -107,15 +107,14 @@ def read_flat(files: Sequence[TorchFile], model_states: TorchFile, config: Confi
         if len(files) % ranks:
             raise ValueError(f"group {index} is cut into {ranks} partitions for {len(files)} ranks")
         data_first = uses(DATA_FIRST_KEY, config, extras)
-        variants, padding = [], 0
+        variants = []
         for holders in geometry.expert_ranks(len(files), len(files) // ranks, data_first):
             reading = _GroupReading([files[rank] for rank in holders], index, group, optimizer)
             stored = reading.parameters(whole_momentum=not is_plain)
             is_shuffled = uses(ROUND_ROBIN_KEY, config, extras) and not is_plain
             variants.append(geometry.undo_round_robin(stored, ranks) if is_shuffled else stored)
-            padding += reading.layout.partition * ranks - sum(reading.layout.sizes)
         is_expert = len(variants) > 1 or bool(optimizer.settings[index].get("moe"))
-        optimizer.groups.append(Group(index, variants, is_expert, padding))
+        optimizer.groups.append(Group(index, variants, is_expert))
     return optimizer
 
 
@@ -127,7 +126,7 @@ class _GroupReading:
         sizes = [math.prod(shape) for shape in shapes.values()]
         gaps = saved_state(files[0]).get(GAPS_KEY)
         # Old releases record all the padding on the last rank, new ones rank by rank.
-        recorded = [saved_state(file).get("group_paddings") for file in files]
+        recorded: list[Any] = [saved_state(file).get("group_paddings") for file in files]
         padding = sum(as_count(row[index]) for row in recorded) if all(recorded) else None
         gaps = [as_count(gap) for gap in gaps[index]] if gaps else [0] * len(sizes)
         self.layout = FlatLayout(sizes, gaps, len(files), padding)
@@ -154,6 +153,10 @@ class _GroupReading:
             if (content := read(found, state)) is not None:
                 vectors[state] = Tensor(found.tensors[state][0].dtype, (layout.total,), content)
         self._optimizer.obstacle = self._optimizer.obstacle or found.obstacle
+        for rank, file in enumerate(self._files):
+            held = sum(fragment.numel for fragment in layout.fragments(rank))
+            self._optimizer.held[file.name] += held
+            self._optimizer.padding[file.name] += layout.partition - held
         return [
             Parameter(
                 name,

@@ -87,7 +87,7 @@ def assemble_shard(
     for name, tensor in state_dict.tensors.items():
         if name in stored or name in aliases:
             continue
-        if name in buffers:
+        if name in buffers or name.endswith("_extra_state"):
             found.append(untrained(name, tensor, "buffer"))
         elif holds_weights or tensor.numel:
             found.append(untrained(name, tensor, "buffer" if lists_frozen else "frozen"))

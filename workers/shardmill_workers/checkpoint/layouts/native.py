@@ -217,9 +217,10 @@ def _warn(checkpoint: Checkpoint) -> None:
             f"saved without CRCs, so damage to their data cannot be seen: {name_some(unchecked)}"
         )
     taken, skipped = as_number(checkpoint.optimizer_step), checkpoint.metadata.get("skipped_steps")
-    if type(taken) in (int, float) and checkpoint.step is not None and type(skipped) is int:
-        if not checkpoint.step - skipped <= taken <= checkpoint.step:
-            checkpoint.warnings.append(
-                f"{checkpoint.model_states[0].name} is at step {checkpoint.step} but the optimizer "
-                f"at {taken:g}; unless the optimizer was restarted, they are not from one save"
-            )
+    step = checkpoint.step
+    is_known = type(taken) in (int, float) and type(skipped) is int
+    if is_known and step is not None and not step - (skipped or 0) <= taken <= step:
+        checkpoint.warnings.append(
+            f"{checkpoint.model_states[0].name} is at step {step} but the optimizer at "
+            f"{taken:g}; unless the optimizer was restarted, they are not from one save"
+        )

@@ -134,7 +134,7 @@ async def _read_separate(
         is_equal = samples.get((group, place)) == samples.get(name)
         return is_equal and shapes[group][place] <= {weights[name].shape}
 
-    stated = [group.get("param_names") or () for group in settings]
+    stated = [list(group.get("param_names") or ()) for group in settings]
     if all(
         len(n) == len(g) and set(n) <= weights.keys() for n, g in zip(stated, saved, strict=True)
     ):

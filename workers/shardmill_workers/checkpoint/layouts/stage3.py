@@ -13,7 +13,7 @@ from shardmill_workers.checkpoint.description import (
 )
 from shardmill_workers.checkpoint.files import Reader, TorchFile, interpreting
 from shardmill_workers.checkpoint.folder import MissingFilesError, TagFolder, model_file_name
-from shardmill_workers.checkpoint.geometry import piece_size
+from shardmill_workers.checkpoint.geometry import piece_size, stage3_padding
 from shardmill_workers.checkpoint.layouts.ranks import MIXED, require_agreement, saved_state
 from shardmill_workers.checkpoint.layouts.states import group_shapes, read_partitions
 from shardmill_workers.checkpoint.tensors import Tensor
@@ -57,11 +57,15 @@ def _read_sub_group(
         return saved[WEIGHTS_KEY][number], saved[STATES_KEY]["state"].get(number, {})
 
     found = read_partitions(files, read)
-    pieces = [piece_size(math.prod(shape), len(files)) for shape in shapes.values()]
+    sizes = [math.prod(shape) for shape in shapes.values()]
+    pieces = [piece_size(size, len(files)) for size in sizes]
     share = sum(pieces)
     for state in list(found.tensors):
         found.require_sizes(state, lambda _, numel: numel == share, f"sub-group {number}")
     optimizer.obstacle = optimizer.obstacle or found.obstacle
+    for file, padding in zip(files, stage3_padding(sizes, len(files)), strict=True):
+        optimizer.held[file.name] += share - padding
+        optimizer.padding[file.name] += padding
     stripes = {state: [t.content for t in tensors] for state, tensors in found.tensors.items()}
     parameters, offset = [], 0
     for (name, shape), piece in zip(shapes.items(), pieces, strict=True):
@@ -99,7 +103,6 @@ def read_stage3(files: Sequence[TorchFile], model_states: TorchFile) -> Optimize
             groups.append(Group(index, [[] for _ in variants], is_expert))
         for gathered, variant in zip(groups[-1].variants, variants, strict=True):
             gathered += variant
-            groups[-1].padding += sum(-p.numel % len(holders[0]) for p in variant)
     for group in groups:
         if len({tuple(parameter.states) for parameter in group.parameters}) > 1:
             optimizer.obstacle = (

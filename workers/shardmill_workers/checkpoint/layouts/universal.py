@@ -65,7 +65,8 @@ def _group_members(
     owners = {n: i for i, group in enumerate(optimizer.settings) for n in group.get("params", ())}
     is_shuffled = checkpoint.stage < 3 and "zero_stage" in optimizer.extras
     is_shuffled &= flat.uses(flat.ROUND_ROBIN_KEY, checkpoint.config, optimizer.extras)
-    members, shapes = {}, {}
+    members: dict[str, int] = {}
+    shapes: dict[str, Shape] = {}
     for file in checkpoint.model_states:
         for number, group in enumerate(group_shapes(file)):
             names = list(group)
@@ -112,6 +113,7 @@ async def describe_universal(folder: TagFolder, reader: Reader) -> Checkpoint:
         if name:
             by_name[name][state] = file
     members, shapes = _group_members(checkpoint, optimizer)
+    members = saved.get(ORIGIN_KEY, {}).get("groups") or members
     trained = _read_trained(folder, by_name, members, shapes, saved)
     for index in sorted({parameter.group or 0 for parameter in trained}):
         optimizer.groups.append(Group(index, [[p for p in trained if p.group == index]]))
@@ -150,10 +152,17 @@ def _read_trained(
     for name, group in members.items():
         parameter = _parameter(name, by_name.pop(name), shapes.get(name))
         parameter.group = group
+        parameter.scalars |= saved.get(ORIGIN_KEY, {}).get("scalars", {}).get(name, {})
         if STEP in shared and ORIGIN_KEY not in saved:
             parameter.scalars.setdefault(STEP, shared[STEP])
         trained.append(parameter)
     return trained
+
+
+def _lacks_frozen(folder: TagFolder) -> UnsupportedError:
+    return UnsupportedError(
+        f"{folder.location} has only slices of its frozen weights; use the original checkpoint"
+    )
 
 
 async def _add_untrained(
@@ -184,12 +193,15 @@ async def _add_untrained(
             frozen.append(Parameter(name, {WEIGHT: weight}, role="frozen", hints=parameter.hints))
     if checkpoint.stage == 3 and not ours and not frozen:
         if metadata.get("frozen_param_shapes") and checkpoint.tp > 1:
-            raise UnsupportedError(
-                f"{folder.location} lacks its frozen weights; convert from the original checkpoint"
-            )
+            raise _lacks_frozen(folder)
         frozen, others = await stage3.read_frozen(folder, reader, first, 0, checkpoint.dp)
         checkpoint.files += others
     shard = module.assemble_shard(
         optimizer, frozen, state_dict, metadata, trained=trained, holds_weights=checkpoint.stage < 3
     )
+    whole = {parameter.name for parameter in frozen}
+    if checkpoint.tp > 1 and any(
+        p.role == "frozen" and p.name not in whole for p in shard.untrained
+    ):
+        raise _lacks_frozen(folder)
     checkpoint.shards.append(shard)

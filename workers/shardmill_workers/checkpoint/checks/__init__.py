@@ -1,0 +1,1 @@
+"""What `verify` reads, and what it looks for."""

@@ -1,0 +1,112 @@
+"""Plans a conversion: reads the source's metadata, and lets a target lay out the files."""
+
+import glob
+from dataclasses import dataclass
+from typing import Any
+
+from shardmill_workers import storage
+from shardmill_workers.checkpoint import record
+from shardmill_workers.checkpoint.destination import find_pointers, owned_entries, refuse_overlap
+from shardmill_workers.checkpoint.files import crc_error, interpreting
+from shardmill_workers.checkpoint.finished import FinishedPlan
+from shardmill_workers.checkpoint.folder import name_some
+from shardmill_workers.checkpoint.layouts.patterns import read_user_patterns
+from shardmill_workers.checkpoint.layouts.tensor_parallel import REPLICAS_DIFFER
+from shardmill_workers.checkpoint.merging import merge
+from shardmill_workers.checkpoint.opening import Source, open_source
+from shardmill_workers.checkpoint.requests import ConvertRequest
+from shardmill_workers.checkpoint.shortcuts import earlier_output, fitting_source
+from shardmill_workers.checkpoint.targets import bundle, write_merged
+from shardmill_workers.checkpoint.targets.product import Product
+from shardmill_workers.checkpoint.targets.zero import write_zero
+from shardmill_workers.errors import DamagedFileError
+from shardmill_workers.pipeline.plan import Destination, Plan, Run, fingerprint
+from shardmill_workers.transfer.computed import OVERFLOW
+from shardmill_workers.transfer.phases import Transfer
+
+_NAMES_SHOWN = 20
+_WARNINGS = {
+    OVERFLOW: "values overflow to infinity in the output's type, in {}; use bf16 or fp32",
+    REPLICAS_DIFFER: "replicas that should be equal differ, and the first rank's was kept: {}",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Conversion(Plan):
+    transfer: Transfer
+    result: dict[str, Any]
+
+    async def execute(self, run: Run) -> dict[str, Any]:
+        outcome = await self.transfer.execute(run, "convert")
+        if outcome.damaged:
+            problems = name_some(map(crc_error, outcome.damaged))
+            raise DamagedFileError(f"{problems}; copy it again, or use an earlier checkpoint")
+        for kind, names in outcome.notes.items():
+            run.warn(_WARNINGS[kind].format(name_some(names, _NAMES_SHOWN)))
+        return self.result
+
+
+async def _produce(
+    source: Source, request: ConvertRequest, patterns: dict[str, Any] | None
+) -> Product:
+    checkpoint = source.checkpoint
+    with interpreting(source.folder.location):
+        if request.dp is not None:
+            product = write_zero(checkpoint, request.dp, request.stage)
+        else:
+            product = write_merged(checkpoint, await merge(checkpoint, patterns), request)
+    if product.result.get("adapter"):
+        await bundle.add_adapter_config(product, source)
+    if request.bundle:
+        await (bundle.make_run_folder if product.pointer else bundle.add_model_files)(
+            product, source
+        )
+    return product
+
+
+async def plan_conversion(request: ConvertRequest) -> Plan:
+    patterns = await read_user_patterns(request.tp_patterns)
+    source = await open_source(request, whole_run=request.bundle)
+    result = {
+        "source": source.folder.location,
+        "destination": request.destination,
+        "format": request.format,
+        "step": source.checkpoint.step,
+        "if_needed": request.if_needed,
+    }
+    origin = record.origin(source.checkpoint, request, patterns)
+    if request.if_needed and (found := fitting_source(source, request)):
+        return FinishedPlan(result=result | found, warnings=tuple(source.warnings))
+    refuse_overlap(source, request)
+    if request.if_needed and (found := await earlier_output(request, origin)):
+        return FinishedPlan(result=result | found, warnings=tuple(source.warnings))
+
+    product = await _produce(source, request, patterns)
+    pointers = await find_pointers(product, request)
+    owns = await owned_entries(product, request)
+    if not request.is_drop_in:
+        text = record.record_bytes(origin, product.outputs, product.result)
+        product.add_marker(record.RECORD_FILE, text)
+    traits = storage.traits(source.folder.location), storage.traits(request.destination)
+    transfer = Transfer.plan(product.outputs, source.reader.entries, *traits)
+    sizes = {"files": transfer.files, "bytes": transfer.size}
+    return _Conversion(
+        destination=Destination(
+            request.destination,
+            request.overwrite,
+            tuple(map(glob.escape, product.markers)),
+            owns,
+            pointers,
+            transfer.size,
+        ),
+        fingerprint=fingerprint((origin, request.is_drop_in), source.reader.opened),
+        warnings=(*source.warnings, *product.warnings),
+        transfer=transfer,
+        result={
+            **result,
+            "folder": request.destination,
+            "converted": True,
+            **sizes,
+            **product.result,
+        },
+    )

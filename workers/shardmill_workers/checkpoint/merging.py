@@ -1,0 +1,139 @@
+"""The description's second level: whole tensors, with experts, slices and stages joined."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shardmill_workers.checkpoint.description import (
+    STEP,
+    Checkpoint,
+    Parameter,
+    Shard,
+    plain_settings,
+    step_of,
+)
+from shardmill_workers.checkpoint.files import interpreting
+from shardmill_workers.checkpoint.folder import name_some
+from shardmill_workers.checkpoint.layouts.experts import join_experts
+from shardmill_workers.checkpoint.layouts.patterns import INFO_KEY, Patterns
+from shardmill_workers.checkpoint.layouts.placement import replicated
+from shardmill_workers.checkpoint.layouts.sampling import SAMPLE_BYTES
+from shardmill_workers.checkpoint.layouts.tensor_parallel import REPLICAS_DIFFER, join_slices
+from shardmill_workers.errors import ShardmillError, UnsupportedError
+from shardmill_workers.formats.inert import same
+from shardmill_workers.transfer.fetching import peek
+
+
+@dataclass
+class Model:
+    parameters: list[Parameter]
+    """Trained, frozen and buffers. A group's are in declared order."""
+    aliases: dict[str, str]
+    settings: list[dict[str, Any]]
+    """What each parameter's `group` indexes."""
+    warnings: list[str] = field(default_factory=list)
+
+    def named(self, role: str) -> list[str]:
+        return [parameter.name for parameter in self.parameters if parameter.role == role]
+
+
+def shard_parameters(checkpoint: Checkpoint, mp: int) -> list[Parameter]:
+    """All that one model-parallel rank holds, each with its step, wherever that was kept."""
+    shard, file = checkpoint.shards[mp], checkpoint.model_states[mp]
+    trained = list(shard.optimizer.parameters())
+    if checkpoint.layout != "universal":
+        with interpreting(file.location):
+            trained = join_experts(shard.optimizer.groups, file.tree, shard.model_dtypes)
+    for index, parameter in enumerate(trained):
+        step = step_of(parameter, shard.optimizer)
+        if step is not None and STEP not in parameter.scalars:
+            trained[index] = replace(parameter, scalars={**parameter.scalars, STEP: step})
+    return trained + shard.untrained
+
+
+def _patterns(checkpoint: Checkpoint, given: dict[str, Any] | None) -> Patterns:
+    file = checkpoint.model_states[0]
+    with interpreting(file.location):
+        patterns = Patterns({**(file.tree.get(INFO_KEY) or {}), **(given or {})})
+    if checkpoint.tp > 1 and given is None and not patterns.are_given:
+        raise UnsupportedError(
+            f"{file.location} is one of {checkpoint.tp} tensor-parallel slices, but no "
+            f"{INFO_KEY} in it says how they join; give the patterns with --tp-patterns FILE"
+        )
+    return patterns
+
+
+def _slices(checkpoint: Checkpoint, stage: int) -> list[list[Parameter]]:
+    ranks = range(stage * checkpoint.tp, (stage + 1) * checkpoint.tp)
+    held = [{p.name: p for p in shard_parameters(checkpoint, mp)} for mp in ranks]
+    for mp, own in zip(ranks, held, strict=True):
+        if odd := own.keys() ^ held[0].keys():
+            raise UnsupportedError(
+                f"{checkpoint.model_states[ranks[0]].location} and its tensor-parallel peer "
+                f"{checkpoint.model_states[mp].name} do not both hold {name_some(sorted(odd))}"
+            )
+    return [[own[name] for own in held] for name in held[0]]
+
+
+async def _look_replicated(assumed: Sequence[Sequence[Parameter]]) -> list[str]:
+    pairs = [slices[:2] for slices in assumed if slices[0].numel]
+    samples = await peek([piece.weight.content for pair in pairs for piece in pair], SAMPLE_BYTES)
+    return [pair[0].name for i, pair in enumerate(pairs) if samples[2 * i] == samples[2 * i + 1]]
+
+
+def _place_groups(settings: list[dict[str, Any]], shard: Shard) -> list[int]:
+    """Find a stage's groups among those of the stages before it, or add them."""
+    places = []
+    for index, own in enumerate(shard.optimizer.settings):
+        plain = plain_settings(own)
+        order = sorted(range(len(settings)), key=lambda place: place != index)
+        place = next((p for p in order if same(plain_settings(settings[p]), plain)), len(settings))
+        settings[place:] = settings[place:] or [own]
+        places.append(place)
+    return places
+
+
+def _tied_across_stages(copies: Sequence[Parameter]) -> Parameter:
+    first = copies[0]
+    if len(copies) == 1:
+        return first
+    whole = replicated([copy.shape for copy in copies])
+    states = {
+        state: whole.join([c.states[state] for c in copies], (REPLICAS_DIFFER, first.name))
+        for state in first.states
+    }
+    return replace(first, states=states)
+
+
+async def merge(checkpoint: Checkpoint, given_patterns: dict[str, Any] | None = None) -> Model:
+    first = checkpoint.shards[0]
+    model = Model([], dict(first.aliases), list(first.optimizer.settings))
+    if checkpoint.layout == "universal":
+        model.parameters = shard_parameters(checkpoint, 0)
+        return model
+    patterns = _patterns(checkpoint, given_patterns)
+    copies: dict[str, list[Parameter]] = {}
+    assumed = []
+    for stage in range(checkpoint.pp):
+        shard = checkpoint.shards[stage * checkpoint.tp]
+        model.aliases |= shard.aliases
+        places = _place_groups(model.settings, shard)
+        for slices in _slices(checkpoint, stage):
+            joined, is_assumed = join_slices(slices, patterns)
+            joined.group = None if joined.group is None else places[joined.group]
+            copies.setdefault(joined.name, []).append(joined)
+            assumed += [slices] if is_assumed else []
+    with interpreting(checkpoint.model_states[-1].location):
+        model.parameters = [_tied_across_stages(tied) for tied in copies.values()]
+    if given_patterns and (unused := Patterns(given_patterns).unused(list(copies))):
+        raise ShardmillError(
+            f"no name matches these of --tp-patterns, from its start: {name_some(unused)}; "
+            "`shardmill inspect --tensors` lists the names"
+        )
+    if suspect := await _look_replicated(assumed):
+        model.warnings.append(
+            "no pattern names these tensors, so their slices were joined along dimension 0, but "
+            f"the slices look equal: {name_some(suspect)}; if they are replicas, say so with "
+            "--tp-patterns"
+        )
+    return model

@@ -1,0 +1,103 @@
+"""Brings a framework's own files along, from the folder that holds the source's tag folder."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from shardmill_workers import storage
+from shardmill_workers.checkpoint.folder import TagFolder
+from shardmill_workers.checkpoint.opening import Source
+from shardmill_workers.checkpoint.record import RECORD_FILE
+from shardmill_workers.checkpoint.targets.product import Product
+from shardmill_workers.errors import ShardmillError
+from shardmill_workers.storage import FileInfo, locations
+from shardmill_workers.transfer.outputs import Output
+
+_ITERATION_FILE = "latest_checkpointed_iteration.txt"
+_ADAPTER_CONFIG = "adapter_config.json"
+_POINTERS = ("latest", "latest_universal", _ITERATION_FILE)
+_SIGNS_OF_A_RUN = (*_POINTERS, "trainer_state.json", "zero_to_fp32.py", "random_states_*.pkl")
+_LEFT_BEHIND = (*_POINTERS, RECORD_FILE, ".*")
+_NOT_EXTRAS = (*_LEFT_BEHIND, "*_states.pt")
+_MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "*processor_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "configuration_*.py",
+    "modeling_*.py",
+    "tokenization_*.py",
+)
+
+
+def _matches(file: FileInfo, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(locations.name(file.location), pattern) for pattern in patterns)
+
+
+def _copy(product: Product, source: Source, files: Iterable[FileInfo]) -> None:
+    product.outputs += [
+        Output(locations.name(file.location), [source.reader.whole_file(file)]) for file in files
+    ]
+
+
+async def _run_files(source: Source) -> Sequence[FileInfo]:
+    if source.run_folder == source.folder.location:
+        return []
+    return (await storage.list_folder(source.run_folder)).files
+
+
+async def add_adapter_config(product: Product, source: Source) -> None:
+    """Its `lora_alpha` is nowhere in the checkpoint, and a guess would scale the adapter wrong."""
+    try:
+        file = await storage.stat(locations.join(source.run_folder, _ADAPTER_CONFIG))
+    except ShardmillError:  # outside the daemon's roots
+        file = None
+    _copy(product, source, [file] if file else [])
+    if file is None:
+        product.warnings.append(
+            f"{source.run_folder} has no {_ADAPTER_CONFIG}, which peft needs beside the adapter; "
+            "write the run's own with LoraConfig(...).save_pretrained(DST)"
+        )
+
+
+async def add_model_files(product: Product, source: Source) -> None:
+    files = [file for file in await _run_files(source) if _matches(file, _MODEL_FILES)]
+    _copy(product, source, files)
+    if not product.result.get("adapter") and not any(_matches(f, ["config.json"]) for f in files):
+        product.warnings.append(
+            f"--bundle found no config.json in {source.run_folder}; from_pretrained needs one"
+        )
+
+
+def _tag(source: Source) -> str:
+    """Frameworks look for the name that they chose; the Trainer for `global_step*`."""
+    folder: TagFolder = source.folder
+    is_converted = folder.is_universal or folder.file(RECORD_FILE) is not None
+    step = source.checkpoint.step
+    return f"global_step{step}" if is_converted and step is not None else folder.name
+
+
+async def make_run_folder(product: Product, source: Source) -> None:
+    """Move the output into a tag folder, with its pointer and the framework's files beside it."""
+    tag, files = _tag(source), await _run_files(source)
+    extras = [file for file in source.folder.listing.files if not _matches(file, _NOT_EXTRAS)]
+    _copy(product, source, extras)
+    for output in product.outputs:
+        output.name = f"{tag}/{output.name}"
+    product.markers = [f"{tag}/{marker}" for marker in product.markers]
+    if any(_matches(file, _SIGNS_OF_A_RUN) for file in files):
+        _copy(product, source, [file for file in files if not _matches(file, _LEFT_BEHIND)])
+    iteration = source.checkpoint.metadata.get("iteration")
+    if type(iteration) is int or any(_matches(file, [_ITERATION_FILE]) for file in files):
+        number = iteration if type(iteration) is int else source.checkpoint.step
+        product.add_marker(_ITERATION_FILE, str(number).encode())
+    if product.pointer:
+        product.add_marker(product.pointer, tag.encode(errors="surrogateescape"))
+        product.pointer = None
+    product.result["tag"] = tag

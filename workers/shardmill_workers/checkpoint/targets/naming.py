@@ -1,0 +1,50 @@
+"""The names that exported tensors get: without a wrapper's prefix, or as a PEFT adapter's."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from shardmill_workers.checkpoint.folder import name_some
+from shardmill_workers.errors import ShardmillError
+
+_LORA = re.compile(r"\.(lora_\w+|trainable_tokens_delta|modules_to_save)\.([^.]+)(?=\.|$)")
+_PEFT_PREFIX = "base_model.model."
+_MEGATRON = re.compile(
+    r"(^|\.)(language_model\.(encoder|transformer|embedding)|decoder\.layers\.\d+\.self_attention)\."
+    r"|^\d+\.(self_attention|attention|mlp\.dense_h_to_4h)\.|^tied_modules\.embed\.word_embeddings\."
+)
+
+
+def strip_prefix(names: Collection[str], prefix: str | None) -> dict[str, str]:
+    """Map each name to its new one. Names without the prefix stay as they are."""
+    if not prefix:
+        return {name: name for name in names}
+    if any(name.startswith(f"{prefix}.") for name in names):
+        prefix += "."
+    if not any(name.startswith(prefix) for name in names):
+        raise ShardmillError(
+            f"no name starts with {prefix!r} (--strip-prefix); they are {name_some(names, 3)}"
+        )
+    stripped = {name: name.removeprefix(prefix) for name in names}
+    if len(set(stripped.values()) - {""}) != len(stripped):
+        raise ShardmillError(f"without {prefix!r} (--strip-prefix), names would clash or be empty")
+    return stripped
+
+
+def adapter_names(trained: Collection[str]) -> dict[str, str] | None:
+    """The keys of PEFT's adapter file, or None unless the run trained exactly one LoRA adapter."""
+    matches = [match for name in trained if (match := _LORA.search(name))]
+    is_lora = any(match[1].startswith("lora_") for match in matches)
+    if not is_lora or len({match[2] for match in matches}) > 1:
+        return None
+    if not all(_PEFT_PREFIX in name for name in trained):
+        return None
+    return {name: _adapter_key(name[name.index(_PEFT_PREFIX) :]) for name in trained}
+
+
+def _adapter_key(name: str) -> str:
+    key = _LORA.sub(lambda match: "" if match[1] == "modules_to_save" else f".{match[1]}", name)
+    return key.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
+
+
+def are_megatrons(names: Iterable[str]) -> bool:
+    return any(map(_MEGATRON.search, names))
