@@ -240,7 +240,7 @@ def test_the_theme_follows_the_system_until_one_is_chosen(page):
     assert not is_dark()
     page.emulate_media(color_scheme="dark")
     assert is_dark()
-    page.get_by_label("Theme").select_option("Light")
+    page.get_by_label("Theme").select_option("light")
     page.reload()
     assert not is_dark()
 

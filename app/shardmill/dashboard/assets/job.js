@@ -14,6 +14,7 @@ import {
   elapsed,
   isActive,
   jobName,
+  locations,
   progressBar,
   stateBadge,
 } from "./status.js";
@@ -47,6 +48,7 @@ function overview(job) {
   return el(
     "section",
     { class: "card", "aria-label": "Overview", "data-key": "overview" },
+    el("div", {}, locations(job.request)),
     el("div", {}, job.state === "running" && progressBar(job)),
     facts(
       [
@@ -98,12 +100,6 @@ function liveParts(job, refresh) {
     job.error && notice("error", "error", job.error.title, job.error.detail),
     job.warnings.map((text, index) => notice("warning", `warning ${index}`, "Warning", text)),
     overview(job),
-    el(
-      "div",
-      { class: "pair", "data-key": "history" },
-      card("Phases", phases(job)),
-      card("Throughput", throughputPlots(job)),
-    ),
   ];
 }
 
@@ -118,15 +114,20 @@ async function requestCards(job) {
 
 export function show(main, id) {
   const live = el("div", { class: "live stack" });
-  const result = el("div", { class: "stack" });
+  const [pictures, result] = [el("div", { class: "stack" }), el("div", { class: "stack" })];
+  const course = el("div", { class: "live pair" });
   const request = el("div", { class: "pair" });
-  main.append(live, result, request);
+  main.append(live, pictures, course, result, request);
   let job, etag;
 
   function receive(next) {
     if (!job) requestCards(next).then((cards) => request.replaceChildren(...cards));
     else if (next.state !== job.state) announce(`${jobName(next)} is now ${next.state}`);
-    if (next.finished_at !== job?.finished_at) result.replaceChildren(...resultCards(next));
+    if (next.finished_at !== job?.finished_at) {
+      const cards = resultCards(next);
+      pictures.replaceChildren(...cards.slice(0, -1));
+      result.replaceChildren(...cards.slice(-1));
+    }
     document.title = `${jobName(next)} ${next.state} · shardmill`;
     job = next;
   }
@@ -139,11 +140,12 @@ export function show(main, id) {
       etag = answer.etag;
       if (answer.data) receive(answer.data);
       update(live, liveParts(job, refresh));
+      update(course, card("Phases", phases(job)), card("Throughput", throughputPlots(job)));
       return isActive(job) ? 500 : 3000;
     },
     (error) => {
       job = etag = undefined;
-      for (const part of [result, request]) part.replaceChildren();
+      for (const part of [pictures, course, result, request]) part.replaceChildren();
       const back = el("a", { href: url("") }, "Show all jobs");
       update(live, el("p", { class: "card empty" }, error.message, ". ", back));
     },

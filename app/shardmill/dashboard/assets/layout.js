@@ -13,7 +13,7 @@ function contents(rank) {
   if (isMissing(rank)) return "file missing";
   if (rank.elements === null) return format.bytes(rank.bytes);
   const padding = rank.padding ? ` + ${format.number(rank.padding)} padding` : "";
-  return `${format.number(rank.elements)}${padding} · ${format.bytes(rank.bytes)}`;
+  return `${format.number(rank.elements)} elements${padding} · ${format.bytes(rank.bytes)}`;
 }
 
 function bar(rank, largest) {
@@ -42,7 +42,16 @@ function tile(rank) {
   return el("li", { class: style, title: text, "aria-label": text });
 }
 
-export function layoutPicture(ranks) {
+function missingRanks(files) {
+  return files.flatMap((file) => {
+    const [, dp, mp] = file.match(/zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states/) ?? [];
+    return dp ? [{ dp: Number(dp), mp: Number(mp), file, bytes: null }] : [];
+  });
+}
+
+export function layoutPicture(present, missingFiles) {
+  const ranks = [...present, ...missingRanks(missingFiles)];
+  ranks.sort((one, other) => one.mp - other.mp || one.dp - other.dp);
   const slices = new Map();
   for (const rank of ranks) {
     if (!slices.has(rank.mp)) slices.set(rank.mp, []);

@@ -9,6 +9,7 @@ import {
   elapsed,
   isActive,
   jobName,
+  locations,
   progressBar,
   stateBadge,
 } from "./status.js";
@@ -23,15 +24,6 @@ function linkTo(cursor) {
   if (cursor) changed.set("cursor", cursor);
   else changed.delete("cursor");
   return url(changed.size ? `?${changed}` : "");
-}
-
-function locations({ source, destination }) {
-  const [first, ...others] = [source].flat();
-  const more = others.length > 0 && el("span", { class: "muted" }, ` and ${others.length} more`);
-  return [
-    el("div", { class: "path" }, first, more),
-    destination && el("div", { class: "path muted" }, "→ ", destination),
-  ];
 }
 
 function outcome(job) {

@@ -27,7 +27,7 @@ function inspection({ ranks, outputs, stage, dp, tp, pp, ep, ...rest }) {
     known(size, format.bytes),
   ]);
   const picture = ranks?.length
-    ? layoutPicture(ranks)
+    ? layoutPicture(ranks, rest.missing_files)
     : el("p", { class: "muted" }, "This checkpoint is not split into optimizer shards.");
   const cards = [
     card("Layout", facts(figures, "figures"), picture),
@@ -65,6 +65,7 @@ function analysis({ metrics, deepspeed_config: config, ...rest }) {
 
 const PICTURES = new Map(Object.entries({ inspect: inspection, analyze: analysis }));
 
+/** Any pictures, and last the card of all other fields. */
 export function resultCards({ kind, result }) {
   if (!result) return [];
   const { stats: _shownAbove, ...fields } = result;

@@ -20,6 +20,15 @@ export function elapsed(job) {
   return job.started_at && format.duration((end - new Date(job.started_at)) / 1000);
 }
 
+export function locations({ source, destination }) {
+  const [first, ...others] = [source].flat();
+  const more = others.length > 0 && el("span", { class: "muted" }, ` and ${others.length} more`);
+  return [
+    el("div", { class: "path" }, first, more),
+    destination && el("div", { class: "path muted" }, "→ ", destination),
+  ];
+}
+
 export function progressBar(job) {
   const { phase, done, total, unit, rate, eta_seconds: eta } = job.progress;
   const share = total ? Number(done) / Number(total) : 0;
