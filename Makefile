@@ -8,8 +8,10 @@ PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
 BENCH ?=
 
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+INSTALL := $(BIN)/python -m pip install --quiet
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.services/bin
+# Without cached bytecode, each command that a test or benchmark starts would compile its imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test crash-test lint format openapi bench install install-dev clean
 
@@ -56,10 +58,11 @@ clean: ## Remove .venv, the services, and what the demo and benchmarks wrote
 
 .venv/.installed: pyproject.toml | .venv/.torch
 	$(INSTALL) --editable .
+	$(BIN)/python -m compileall -q app workers
 	@touch $@
 
-.venv/.installed-dev: pyproject.toml Makefile | .venv/.torch
-	$(INSTALL) --editable '.[dev]'
+.venv/.installed-dev: pyproject.toml Makefile | .venv/.installed
+	$(INSTALL) --no-compile --editable '.[dev]'
 	@# Only its dataset reader is used, to judge our output, and that needs none of its dependencies.
-	$(INSTALL) --no-deps megatron-core==0.16.1
-	@touch .venv/.installed $@
+	$(INSTALL) --no-compile --no-deps megatron-core==0.16.1
+	@touch $@
