@@ -30,7 +30,7 @@ class Daemon:
     """`with Daemon(folder, *flags) as daemon:` serves `folder`, which is its working folder.
 
     The folder is also its one root, unless the flags name others. State and log are in
-    `folder/.shardmill`. After `kill` or `stop`, `start` runs it again on the same port.
+    `folder/.shardmill-state`. After `kill` or `stop`, `start` runs it again on the same port.
     `client` is the SDK, and `http` a plain httpx client; both send `token`.
     """
 
@@ -38,7 +38,7 @@ class Daemon:
         self.folder = Path(folder)
         self.flags = [str(flag) for flag in flags]
         self.token = token
-        self.state = self.folder / ".shardmill"
+        self.state = self.folder / ".shardmill-state"
         self.port = 0
         self.url = self.client = self.http = self.process = None
         self._env = env or {}
@@ -126,3 +126,9 @@ class Daemon:
     def run(self, kind, **fields):
         """Submit a job, and return it once it has ended, in whichever state."""
         return self.client.wait(self.client.submit(kind, **fields), PATIENCE_SECONDS)
+
+
+def metric(daemon, sample):
+    """The value of a sample in /metrics, named with its labels; 0 if it is not there yet."""
+    lines = (line.rpartition(" ") for line in daemon.http.get("/metrics").text.splitlines())
+    return next((float(value) for name, _, value in lines if name == sample), 0)

@@ -1,11 +1,10 @@
 """Puts the web application together."""
 
 from functools import cache
-from importlib import import_module
-from importlib.util import find_spec
 
 from fastapi import FastAPI
 
+from shardmill import dashboard
 from shardmill.api.guard import Guard, Policy
 from shardmill.api.openapi import openapi_document
 from shardmill.api.problems import explain_errors
@@ -20,10 +19,7 @@ def create_app(service: JobService, policy: Policy, most_body_bytes: int) -> Fas
     app.state.most_body_bytes = most_body_bytes
     app.openapi = cache(openapi_document)  # type: ignore[method-assign]
     app.include_router(router)
-    if find_spec("shardmill.dashboard") and (
-        pages := getattr(import_module("shardmill.dashboard"), "router", None)
-    ):
-        app.include_router(pages)
+    app.include_router(dashboard.router)
     app.add_middleware(Guard, policy=policy, metrics=service.metrics)
     explain_errors(app)
     return app

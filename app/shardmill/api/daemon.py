@@ -101,8 +101,9 @@ class _Daemon:
         settings = self._settings
         if main := asyncio.current_task():
             self._on_signal = main.cancel
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, lambda: self._on_signal())
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, lambda: self._on_signal())
         host, port = listener.getsockname()[:2]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         async with AsyncExitStack() as parts:
@@ -130,8 +131,7 @@ class _Daemon:
             # A full collection over all that was imported would stall requests for 100 ms.
             gc.freeze()
             log.info("jobs are kept in %s, and may use %s", database.name, ", ".join(roots))
-            if not is_loopback(host) and not settings.tls_cert:
-                log.warning("tokens cross the network in the clear; use --tls-cert or a TLS proxy")
+            self._warn_of_exposure(is_loopback(host))
             url = f"{'https' if settings.tls_cert else 'http'}://{address}"
             log.info("shardmill %s, %d workers, listening on %s", __version__, engine.workers, url)
 
@@ -141,6 +141,14 @@ class _Daemon:
             server.should_exit = True
             await scheduler.stop()
             await serving
+
+    def _warn_of_exposure(self, on_loopback: bool) -> None:
+        settings = self._settings
+        if not on_loopback and not settings.tls_cert:
+            log.warning("tokens cross the network in the clear; use --tls-cert or a TLS proxy")
+        for secret in filter(None, (settings.token_file, settings.tls_key)):
+            if self._confinement.holds(secret):
+                log.warning("%s is under a root, where a job may come across it; move it", secret)
 
     def _server(self, service: JobService, on_loopback: bool) -> _Server:
         settings = self._settings

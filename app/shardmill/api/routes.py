@@ -1,6 +1,7 @@
 """The routes. Models describe their answers; the answers themselves skip pydantic, for speed."""
 
 import asyncio
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, HTTPException, Path, Query, Request, Response
@@ -13,6 +14,7 @@ from shardmill.jobs.refusals import StoreUnavailableError
 from shardmill.jobs.service import JobService, has_finished, version
 from shardmill.jobs.submission import KINDS
 from shardmill_workers import __version__
+from shardmill_workers.concurrency import cancel_and_wait
 
 LONGEST_WAIT_SECONDS = 300
 LARGEST_PAGE = 500
@@ -67,6 +69,23 @@ async def _json_body(request: Request) -> bytes:
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, "the body did not arrive whole") from None
     return bytes(body)
+
+
+async def _while_connected(request: Request, work: Awaitable[Record]) -> Record:
+    """A poll whose client has left must not keep its place among those that wait."""
+
+    async def departure() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    result, left = asyncio.ensure_future(work), asyncio.ensure_future(departure())
+    try:
+        await asyncio.wait([result, left], return_when=asyncio.FIRST_COMPLETED)
+        if result.done():
+            return result.result()
+        raise HTTPException(408, "the client has left")
+    finally:
+        await cancel_and_wait([result, left])
 
 
 @router.post(
@@ -137,12 +156,12 @@ async def get_job(
     def is_changed(record: Record) -> bool:
         return "*" not in tags and version(record) not in tags
 
-    record = await _service(request).wait(
+    reading = _service(request).wait(
         job_id,
         lambda record: has_finished(record) or (bool(tags) and is_changed(record)),
         min(wait, LONGEST_WAIT_SECONDS),
-        request.is_disconnected,
     )
+    record = await (_while_connected(request, reading) if wait else reading)
     return _job(record) if is_changed(record) else Response(None, 304, {"ETag": _etag(record)})
 
 

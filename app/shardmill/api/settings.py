@@ -1,7 +1,10 @@
 """A daemon's settings. The `serve` command describes them and holds their defaults."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+from shardmill_workers.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,3 +32,8 @@ class Settings:
     log_level: str
     log_format: str
     access_log: bool
+
+    def __post_init__(self) -> None:
+        for name in ("keep_days", "lease_seconds"):
+            if not math.isfinite(getattr(self, name)):
+                raise UsageError(f"--{name.replace('_', '-')} must be a finite number")

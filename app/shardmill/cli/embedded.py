@@ -19,6 +19,7 @@ from shardmill_workers.pipeline.request import JobRequest
 from shardmill_workers.pipeline.runner import JobControl, run_job
 
 _REFRESH_SECONDS = 0.1
+_BAR_AFTER_SECONDS = 0.3  # a job that ends sooner need not pay for importing rich
 
 
 def run_embedded(
@@ -33,7 +34,7 @@ def run_embedded(
 ) -> dict[str, Any]:
     """Return the job's result. If it does not succeed, say why and exit."""
     with reporting_errors(as_json):
-        with ProgressDisplay(quiet) as display:
+        with ProgressDisplay(quiet, _BAR_AFTER_SECONDS) as display:
             run = _Run(request.normalized(), create_engine(engine, workers, ray_address), display)
             job = document(asyncio.run(run.complete()))
         status = conclude(job, show, as_json)

@@ -9,7 +9,7 @@ import typer
 from shardmill.cli import options
 from shardmill.cli.embedded import run_embedded
 from shardmill.cli.signatures import Command, keyword_parameters, with_parameters
-from shardmill.cli.terminal import ShowResult, reporting_errors
+from shardmill.cli.terminal import ShowResult, reporting_errors, tell
 from shardmill_workers.errors import UsageError
 from shardmill_workers.pipeline.request import JobRequest
 
@@ -43,11 +43,14 @@ def _run(
         from shardmill.cli.remote import run_remote
         from shardmill.client.clients import Client
 
+        if engine != "process":
+            tell("warning: --engine has no effect with --server; the daemon's own applies")
         with Client(server, token, ca_file=ca_file) as client:
             run_remote(client, request, show, priority=priority, detach=detach, **output)
     elif detach:
         raise UsageError("--detach goes with --server")
     else:
+        options.check_engine(engine, ray_address)
         run_embedded(
             request, show, workers=workers, engine=engine, ray_address=ray_address, **output
         )

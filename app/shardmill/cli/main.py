@@ -1,6 +1,7 @@
 """The `shardmill` command. Only the module of the command that runs is imported."""
 
 import gc
+import os
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -33,6 +34,8 @@ def _root(
 
 
 def main() -> None:
+    # Nothing here multiplies matrices, and numpy's idle threads would spin on every core.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if (script := "".join(sys.argv[1:2]).replace("-", "_").removesuffix(".py")) in _DROP_INS:
         getattr(import_module("shardmill.cli.drop_ins"), script)(sys.argv[2:])
         return

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from shardmill_workers.errors import UsageError
+
 _ENGINE = "Engine"
 DAEMON = "Through a daemon"
 
@@ -12,6 +14,11 @@ def setting(name: str, text: str, panel: str | None = None, **details: Any) -> A
     variable = f"SHARDMILL_{name.upper().replace('-', '_')}"
     details |= {"envvar": variable, "show_envvar": False, "rich_help_panel": panel}
     return typer.Option(f"--{name}", help=text, **details)
+
+
+def check_engine(engine: str, ray_address: str | None) -> None:
+    if ray_address and engine != "ray":
+        raise UsageError("--ray-address goes with --engine ray")
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]

@@ -14,7 +14,6 @@ from shardmill_workers.sizes import format_size
 if TYPE_CHECKING:
     from rich.live import Live
 
-_BAR_AFTER_SECONDS = 0.3  # a job that ends sooner need not pay for importing rich
 _LOG_LINE_SECONDS = 30.0
 
 
@@ -41,11 +40,11 @@ def describe_progress(progress: Mapping[str, Any]) -> str:
 class ProgressDisplay:
     """A bar on a terminal; in a log, a line every half minute."""
 
-    def __init__(self, quiet: bool = False) -> None:
+    def __init__(self, quiet: bool, bar_after_seconds: float = 0.0) -> None:
         self._quiet = quiet
         is_terminal = sys.stderr is not None and sys.stderr.isatty()
         self._has_bar = is_terminal and os.environ.get("TERM") != "dumb"
-        delay = _BAR_AFTER_SECONDS if self._has_bar else _LOG_LINE_SECONDS
+        delay = bar_after_seconds if self._has_bar else _LOG_LINE_SECONDS
         self._due = time.monotonic() + delay
         self._live: Live | None = None
         self._warned: set[str] = set()

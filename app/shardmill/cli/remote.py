@@ -41,6 +41,8 @@ def run_remote(
     # Relative paths mean what they do in the user's shell, not in the daemon's folder.
     job = client.submit(request.normalized(), priority=priority)
     if not detach:
+        if not quiet:
+            tell(f"job {job.id} is queued at {client.url}")
         job = follow(client, job.id, quiet)
         sys.exit(conclude(job.model_dump(mode="json"), show, as_json))
     if as_json:

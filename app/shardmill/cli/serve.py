@@ -4,7 +4,7 @@ import os
 import re
 from typing import Annotated, Literal
 
-from shardmill.cli.options import EngineName, RayAddress, Workers, setting
+from shardmill.cli.options import EngineName, RayAddress, Workers, check_engine, setting
 from shardmill.cli.terminal import reporting_errors
 
 _ACCESS, _LIMITS, _LOGS = "Access", "Limits", "Logs"
@@ -22,7 +22,7 @@ def command(
     port: Annotated[int, setting("port", "0 takes a free one.", min=0, max=65_535)] = 8000,
     state_dir: Annotated[
         str, setting("state-dir", "The folder of the SQLite database.", metavar="DIR")
-    ] = ".shardmill",
+    ] = ".shardmill-state",
     database_url: Annotated[
         str | None,
         setting("database-url", "PostgreSQL instead, which daemons can share.", metavar="URL"),
@@ -92,6 +92,7 @@ def command(
     for name in ("root", "token", "read_token", "allowed_host"):
         flags[name] = flags[name] or []
     with reporting_errors():
+        check_engine(engine, ray_address)
         from shardmill.api.daemon import serve
         from shardmill.api.settings import Settings
 

@@ -87,8 +87,6 @@ def reporting_errors(as_json: bool = False) -> Iterator[None]:
     except (ShardmillError, OSError) as error:
         expected = error if isinstance(error, ShardmillError) else StorageError(str(error))
         described = describe_error(expected)
-        if getattr(error, "status", None) in (400, 413, 422):  # a daemon's word for the same
-            described = {**described, "type": INVALID_REQUEST, "title": "Invalid request"}
         if as_json:
             print_json({"error": described})
         tell(f"error: {described['detail']}")

@@ -4,12 +4,12 @@ Each is a generator that yields what it needs done (send a request, or sleep) an
 outcome. `Client` and `AsyncClient` differ only in how they do those two things.
 """
 
+import dataclasses
 import json
 import os
 import time
 import uuid
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
 
@@ -28,7 +28,7 @@ _POLL_SECONDS = 25.0  # below the idle time-out of common proxies
 _PASSING = (429, 502, 503, 504)
 
 
-@dataclass
+@dataclasses.dataclass
 class Link:
     """What calls need to know of their daemon."""
 
@@ -53,7 +53,7 @@ def submit(
     start from the daemon's working folder.
     """
     if isinstance(request, JobRequest):
-        request = vars(request)
+        request = _chosen_fields(request)
     body = {**({"kind": request} if isinstance(request, str) else request or {}), **fields}
     # With a key, a submission whose answer was lost can be sent again.
     key = idempotency_key or uuid.uuid4().hex
@@ -61,6 +61,13 @@ def submit(
     content = json.dumps(body, default=os.fspath)
     response = yield from _call(link, "POST", "/v1/jobs", content=content, headers=headers)
     return _parse(link, response, Job)
+
+
+def _chosen_fields(request: JobRequest) -> dict[str, Any]:
+    """Without the defaults, so that an older daemon is not sent options that it lacks."""
+    defaults = {field.name: field.default for field in dataclasses.fields(request)}
+    values = vars(request).items()
+    return {name: value for name, value in values if name == "kind" or value != defaults[name]}
 
 
 def get(link: Link, job: JobSummary | str, /) -> Steps[Job]:
@@ -159,12 +166,9 @@ def _call(
                 return outcome
             failure, may_pass = _refusal(link, outcome), outcome.status_code in _PASSING
             asked = outcome.headers.get("Retry-After", "")
-            pause = float(asked) if asked.isdecimal() else backoff
+            pause = max(float(asked) if asked.isdecimal() else 0, backoff)
         else:
-            failure = DaemonUnreachableError(
-                f"cannot reach the daemon at {link.url}: {str(outcome) or 'no answer in time'}; "
-                "check the address, and that `shardmill serve` runs there"
-            )
+            failure = _unreachable(link, outcome)
             # A daemon that never answered is more likely a wrong address than a restart.
             may_pass = link.has_answered and (repeatable or isinstance(outcome, httpx.ConnectError))
             pause = backoff
@@ -178,13 +182,24 @@ def _call(
         backoff = min(backoff * 2, 2.0)
 
 
+def _unreachable(link: Link, error: httpx.RequestError) -> DaemonUnreachableError:
+    cause = str(error) or "no answer in time"
+    remedy = (
+        "name the certificate's issuer with --ca-file or SHARDMILL_CA_FILE"
+        if "CERTIFICATE_VERIFY_FAILED" in cause
+        else "check the address, and that `shardmill serve` runs there"
+    )
+    return DaemonUnreachableError(f"cannot reach the daemon at {link.url}: {cause}; {remedy}")
+
+
 def _refusal(link: Link, response: httpx.Response) -> APIError:
     try:
         problem = Problem.model_validate_json(response.content)
     except ValidationError:
         return _foreign(link, response)
     errors = {error.field: error.detail for error in problem.errors if error.field}
-    return APIError(problem.detail, response.status_code, errors)
+    remedy = "; give one with --token or SHARDMILL_TOKEN" if response.status_code == 401 else ""
+    return APIError(problem.detail + remedy, response.status_code, errors)
 
 
 def _parse(link: Link, response: httpx.Response, model: type[Model]) -> Model:

@@ -131,8 +131,9 @@ class Attempt:
         except Exception as unexpected:
             log.exception("the job crashed")
             ending = failure(unexpected)
-            error = ending["error"]
-            error["detail"] = redact(error["detail"]) + "; the daemon's log has the traceback"
+            ending["error"]["detail"] += "; the daemon's log has the traceback"
+        if error := ending.get("error"):
+            error["detail"] = redact(error["detail"])
         if self.claim["result"] is not None:  # stopped too late: the output is committed
             return {"state": "succeeded"}
         return None if self._control.keep_partial else ending

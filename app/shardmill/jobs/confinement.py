@@ -8,7 +8,7 @@ from shardmill.jobs.submission import invalid
 from shardmill_workers.errors import StorageError, UsageError
 from shardmill_workers.pipeline.request import JobRequest
 from shardmill_workers.storage import locations
-from shardmill_workers.storage.scope import require_allowed, storage_scope
+from shardmill_workers.storage.scope import is_allowed, require_allowed, storage_scope
 
 _LONGEST_LOCATION = 4096  # PATH_MAX
 
@@ -22,6 +22,10 @@ class Confinement:
         for root in self.roots:
             if not locations.is_url(root) and not os.path.isdir(root):
                 raise UsageError(f"--root {root} is not a folder")
+
+    def holds(self, path: str) -> bool:
+        with storage_scope(self.roots):
+            return is_allowed(path)
 
     def admit(self, asked: JobRequest) -> tuple[JobRequest, str | None]:
         """Return the normalized request and its resolved output. It blocks on the file system."""

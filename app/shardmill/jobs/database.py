@@ -120,7 +120,8 @@ def sqlite_database(file: SqliteFile) -> Database:
     def connect() -> Any:
         import aiosqlite
 
-        uri = f"file:{quote(os.fsencode(file.path))}?nolock={int(not file.has_locks)}"
+        # Unlike `nolock`, this VFS can take a file that was moved here out of WAL mode.
+        uri = f"file:{quote(os.fsencode(file.path))}{'' if file.has_locks else '?vfs=unix-none'}"
         return aiosqlite.connect(uri, uri=True, timeout=30)
 
     engine = create_async_engine(
@@ -135,6 +136,8 @@ def sqlite_database(file: SqliteFile) -> Database:
     @sa.event.listens_for(engine.sync_engine, "connect")
     def configure(connection: Any, _record: object) -> None:
         cursor = connection.cursor()
+        if not file.has_locks:  # which needs no shared memory
+            cursor.execute("PRAGMA locking_mode = EXCLUSIVE")
         cursor.execute(f"PRAGMA journal_mode = {'WAL' if file.wal else 'DELETE'}")
         cursor.execute("PRAGMA synchronous = FULL")
         cursor.close()

@@ -4,16 +4,18 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from shardmill._printable import printable
+from shardmill.jobs.refusals import StoreUnavailableError
 
 log = logging.getLogger("shardmill")
 current_job: ContextVar[str | None] = ContextVar("current_job", default=None)
 
-_SECRET_NAME = re.compile(r"SECRET|PASSWORD|CONNECTION_STRING|(_TOKEN|_KEY)$")
+_SECRET_NAME = re.compile(r"SECRET|PASSWORD|CONNECTION_STRING|DATABASE_URL|_(TOKEN|KEY|KEY_ID)$")
 _SHORTEST_SECRET = 8  # a shorter one would match ordinary words
 
 
@@ -24,6 +26,17 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "[redacted]")
     return text
+
+
+@contextmanager
+def surviving(chore: str) -> Iterator[None]:
+    """For one round of a chore that must go on for as long as the daemon does."""
+    try:
+        yield
+    except StoreUnavailableError:
+        pass  # the scheduler logs it, once
+    except Exception:
+        log.exception("%s met an error, and goes on", chore)
 
 
 class _Formatter(logging.Formatter):
@@ -40,8 +53,14 @@ class _Formatter(logging.Formatter):
             message = redact(message, self._secrets)
         trace = record.exc_info and redact(self.formatException(record.exc_info), self._secrets)
         if self._as_json:
-            entry = {"time": time, "level": record.levelname.lower(), "logger": record.name}
-            entry |= {"job_id": job_id, "message": message, "traceback": trace}  # type: ignore[dict-item]
+            entry = {
+                "time": time,
+                "level": record.levelname.lower(),
+                "logger": record.name,
+                "job_id": job_id,
+                "message": message,
+                "traceback": trace,
+            }
             return json.dumps({name: value for name, value in entry.items() if value})
         job = f" job={job_id}" if job_id else ""
         lines = [f"{time} {record.levelname}{job} {message}", *(trace.split("\n") if trace else ())]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
+from shardmill.client.errors import APIError, DaemonUnreachableError
 from shardmill_workers import errors
 from shardmill_workers.pipeline.progress import Progress
 from shardmill_workers.pipeline.request import JobRequest
@@ -21,6 +22,8 @@ MOST_SAMPLES = 120
 ERROR_PREFIX = "urn:shardmill:"
 INVALID_REQUEST = ERROR_PREFIX + "invalid-request"
 _ERROR_NAMES = {
+    DaemonUnreachableError: "daemon-unreachable",
+    APIError: "refused",
     errors.UsageError: "invalid-request",
     errors.StorageError: "storage-error",
     errors.DamagedFileError: "damaged-file",
@@ -56,6 +59,8 @@ def job_error(name: str, detail: str, field: str | None = None) -> dict[str, Any
 
 
 def describe_error(error: BaseException) -> dict[str, Any]:
+    if isinstance(error, APIError) and error.status in (400, 413, 422):
+        error = errors.UsageError(error.detail, next(iter(error.errors), None))
     for kind, name in _ERROR_NAMES.items():
         if isinstance(error, kind):
             return job_error(name, str(error), getattr(error, "field", None))

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from shardmill.jobs.attempt import Attempt
 from shardmill.jobs.leases import SUSPECT_CRASHES, Leases
-from shardmill.jobs.logs import log
+from shardmill.jobs.logs import log, surviving
 from shardmill.jobs.metrics import Metrics
 from shardmill.jobs.refusals import StoreUnavailableError
 from shardmill.jobs.watch import Watch
@@ -46,6 +46,7 @@ class Scheduler:
         self._stopping = False
         self._database_is_away = False
         self._spare_leases_until = 0.0
+        self._outranked_since: float | None = None
         self.running: dict[str, Attempt] = {}
         metrics.running.set_function(lambda: len(self.running))
         metrics.workers.set_function(lambda: engine.workers)
@@ -80,14 +81,13 @@ class Scheduler:
             await asyncio.sleep(seconds)
 
     async def _survive(self, step: Callable[[], Awaitable[None]]) -> None:
-        try:
-            await step()
-        except StoreUnavailableError as error:
-            if not self._database_is_away:
-                log.error("%s", error)
-            self._database_is_away = True
-        except Exception:
-            log.exception("the scheduler met an error, and goes on")
+        with surviving("the scheduler"):
+            try:
+                await step()
+            except StoreUnavailableError as error:
+                if not self._database_is_away:
+                    log.error("%s", error)
+                self._database_is_away = True
 
     async def _claim_until_stopped(self) -> None:
         while not self._stopping:
@@ -119,14 +119,18 @@ class Scheduler:
     async def _make_way(self) -> None:
         """With every slot held for long, suspend the job that has the least to lose."""
         attempts, now = list(self._tasks), time.monotonic()
+        outranked_since, self._outranked_since = self._outranked_since or now, None
         if not 2 <= self._slots == len(attempts) or any(
             each.is_stopping or now - each.began < TURN_SECONDS for each in attempts
         ):
             return
         last = min(attempts, key=lambda each: (each.claim["priority"], -each.began))
-        progress = last.progress.snapshot()
-        ends_soon = progress["eta_seconds"] is not None and progress["eta_seconds"] < TURN_SECONDS
-        if not ends_soon and await self._leases.is_outranked(last.claim["priority"]):
+        if not await self._leases.is_outranked(last.claim["priority"]):
+            return
+        eta = last.progress.snapshot()["eta_seconds"]
+        if eta is not None and now + eta < outranked_since + TURN_SECONDS:
+            self._outranked_since = outranked_since  # it may end first, but gets only this long
+        else:
             log.info("making way for a waiting job", extra={"job_id": last.claim["id"]})
             last.suspend()
 

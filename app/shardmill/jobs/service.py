@@ -5,11 +5,11 @@ import hashlib
 import re
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from shardmill.jobs.confinement import Confinement
-from shardmill.jobs.logs import log
+from shardmill.jobs.logs import log, surviving
 from shardmill.jobs.metrics import Metrics
 from shardmill.jobs.record import ACTIVE, Record, new_record, request_fields
 from shardmill.jobs.refusals import (
@@ -93,31 +93,19 @@ class JobService:
         is_ours = attempt and attempt.claim["attempts"] == record["attempts"]
         return attempt.record() if attempt and is_ours and record["state"] == "running" else record
 
-    async def wait(
-        self,
-        job_id: str,
-        is_news: Callable[[Record], bool],
-        seconds: float,
-        has_left: Callable[[], Awaitable[bool]] | None = None,
-    ) -> Record:
+    async def wait(self, job_id: str, is_news: Callable[[Record], bool], seconds: float) -> Record:
         """Return the job as soon as `is_news` says so, or as it is when the time is up."""
-        deadline = time.monotonic() + seconds
         record = await self.get(job_id)
-        if seconds <= 0 or is_news(record):
+        if seconds <= 0 or is_news(record) or self.is_stopping:
             return record
-        with self._watch.follow(job_id) as changed:
-            changed.set()  # it may have changed while it was read
-            while not self.is_stopping and (left := deadline - time.monotonic()) > 0:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(min(left, 1.0)):
-                        await changed.wait()
-                if has_left and await has_left():
-                    break
-                if changed.is_set():
-                    changed.clear()
-                    if is_news(record := await self.get(job_id)):
-                        break
-        return record
+        with self._watch.follow(job_id, is_news) as poll, suppress(TimeoutError):
+            # It may have changed while it was read.
+            if job_id not in self._scheduler.running:
+                self._watch.notify(job_id)
+            async with asyncio.timeout(seconds):
+                if news := await poll.answer:
+                    return news
+        return await self.get(job_id)
 
     async def cancel(self, job_id: str) -> Record:
         record = await self.get(job_id)
@@ -157,26 +145,39 @@ class JobService:
 
     def stop_waiting(self) -> None:
         self.is_stopping = True
-        for job_id in self._watch.job_ids:
-            self._watch.notify(job_id)
+        for polls in self._watch.polls.values():
+            for poll in polls:
+                poll.offer(None)
 
     async def watch_forever(self) -> None:
-        """Wake polls on progress, and on what other daemons do, with one query for them all."""
+        """Answer long polls. A job is read once for them all, and only if it may have changed."""
         seen: dict[str, int] = {}
+        sweep_at = 0.0
         while True:
-            await asyncio.sleep(_WATCH_SECONDS)
-            job_ids = self._watch.job_ids
-            elsewhere = [job_id for job_id in job_ids if job_id not in self._scheduler.running]
-            with suppress(StoreUnavailableError):
-                revisions = await self.store.revisions(elsewhere) if elsewhere else {}
-                for job_id in job_ids:
-                    if job_id not in revisions or revisions[job_id] != seen.get(job_id):
-                        self._watch.notify(job_id)
-                seen = revisions
+            changed = await self._watch.changes(max(sweep_at - time.monotonic(), 0))
+            with surviving("watching jobs"):
+                if time.monotonic() >= sweep_at:
+                    sweep_at = time.monotonic() + _WATCH_SECONDS
+                    watched, before, seen = set(self._watch.polls), seen, {}
+                    if elsewhere := watched - self._scheduler.running.keys():
+                        seen = await self.store.revisions(elsewhere)
+                    changed |= {each for each in watched if seen.get(each, -1) != before.get(each)}
+                for job_id in changed:
+                    await self._answer_polls(job_id)
+
+    async def _answer_polls(self, job_id: str) -> None:
+        # Not those that come during the read: they may have seen something newer.
+        if polls := list(self._watch.polls.get(job_id, ())):
+            try:
+                record = await self.get(job_id)
+            except (NoSuchJobError, StoreUnavailableError):
+                record = None
+            for poll in polls:
+                poll.offer(record)
 
     async def expire_forever(self, age_seconds: float) -> None:
         while True:
-            with suppress(StoreUnavailableError):
+            with surviving("expiring jobs"):
                 if count := await self.store.expire(age_seconds):
                     log.info("expired %d finished jobs", count)
             await asyncio.sleep(min(max(age_seconds / 2, 0.5), 600))

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardmill_workers.errors import ShardmillError
+from shardmill_workers.errors import ShardmillError, UsageError
+from shardmill_workers.pipeline.areas import is_area_name
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.os_errors import explained
 
@@ -49,6 +50,11 @@ def is_on_local_disk(path: str, mounts: str = "/proc/self/mounts") -> bool:
 @contextmanager
 def hold_state_folder(folder: str) -> Iterator[SqliteFile]:
     folder = os.path.realpath(folder)
+    if any(map(is_area_name, folder.split("/"))):
+        raise UsageError(
+            f"{folder} has a name that jobs use for their work folders, which they remove; "
+            "choose another --state-dir"
+        )
     lock, database = Path(folder, _LOCK), os.path.join(folder, _DATABASE)
     with explained("write", folder):
         os.makedirs(folder, mode=0o700, exist_ok=True)

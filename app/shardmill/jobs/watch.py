@@ -1,41 +1,63 @@
-"""Wakes the long polls of a job when it may have changed."""
+"""The long polls that are waiting, by job."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
+from shardmill.jobs.record import Record
 from shardmill.jobs.refusals import BusyError
+
+
+@dataclass(eq=False)
+class Poll:
+    is_news: Callable[[Record], bool]
+    answer: asyncio.Future[Record | None]
+    """None tells the poll to stop waiting, and to look the job up itself."""
+
+    def offer(self, record: Record | None) -> None:
+        if not self.answer.done() and (record is None or self.is_news(record)):
+            self.answer.set_result(record)
 
 
 class Watch:
     def __init__(self, most_waiting: int) -> None:
         self._most_waiting = most_waiting
-        self._events: dict[str, set[asyncio.Event]] = {}
+        self._noted: set[str] = set()
+        self._woken = asyncio.Event()
+        self.polls: dict[str, set[Poll]] = {}
         self.waiting = 0
 
-    @property
-    def job_ids(self) -> list[str]:
-        return list(self._events)
-
     @contextmanager
-    def follow(self, job_id: str) -> Iterator[asyncio.Event]:
+    def follow(self, job_id: str, is_news: Callable[[Record], bool]) -> Iterator[Poll]:
         if self.waiting >= self._most_waiting:
             raise BusyError(
                 f"{self._most_waiting:,} polls are waiting already; try again later, "
                 "or without `wait`"
             )
-        event = asyncio.Event()
-        events = self._events.setdefault(job_id, set())
-        events.add(event)
+        poll = Poll(is_news, asyncio.get_running_loop().create_future())
+        polls = self.polls.setdefault(job_id, set())
+        polls.add(poll)
         self.waiting += 1
         try:
-            yield event
+            yield poll
         finally:
             self.waiting -= 1
-            events.remove(event)
-            if not events:
-                del self._events[job_id]
+            polls.remove(poll)
+            if not polls:
+                del self.polls[job_id]
 
     def notify(self, job_id: str) -> None:
-        for event in self._events.get(job_id, ()):
-            event.set()
+        """Say that a job has just changed."""
+        if job_id in self.polls:
+            self._noted.add(job_id)
+            self._woken.set()
+
+    async def changes(self, seconds: float) -> set[str]:
+        """The jobs that `notify` has named, after waiting at most this long for one."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._woken.wait()
+        self._woken.clear()
+        noted, self._noted = self._noted, set()
+        return noted
