@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -35,6 +37,17 @@ def test_a_dead_worker_raises_and_the_loader_can_go_on(data):
         assert not any(map(is_running, workers))
         drawn += numbers(loader, 3)
     assert drawn == first_numbers(data, len(drawn))
+
+
+@pytest.mark.parametrize("size", [64, 9000])
+def test_prefetching_never_overwrites_what_the_trainer_holds(data, size):
+    count = 60_000 // size
+    with TokenLoader(data, LENGTH, size, num_workers=1) as loader:
+        kept = []
+        for _ in range(count):
+            kept.append(next(loader)["input_ids"][:, 0].numpy())
+            time.sleep(0.3 / count)  # a slow trainer lets the worker run as far ahead as it can
+    assert (np.concatenate(kept) // LENGTH).tolist() == first_numbers(data, count * size)
 
 
 def test_a_silent_worker_times_out(data):

@@ -1,11 +1,14 @@
 """Turns loads into the tensors that a trainer takes."""
 
+import weakref
+from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shardmill.loader._feed import Load
+from shardmill_workers.formats.indexed import Integers
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -13,7 +16,8 @@ if TYPE_CHECKING:
 Batch = dict[str, "Tensor"]
 
 # Widening this many tokens takes some tens of microseconds.
-_QUICK_TOKENS = 1 << 16
+_QUICK_TOKENS = 1 << 15
+_SPARE_ARRAYS = 16
 
 
 class Batcher:
@@ -21,6 +25,7 @@ class Batcher:
         import torch
 
         self._rows, self._shift_labels = rows, shift_labels
+        self._spare: deque[Integers] = deque(maxlen=_SPARE_ARRAYS)
         self._device = None
         if pin_memory and torch.cuda.is_available():
             self._device = torch.cuda.current_device()
@@ -35,7 +40,7 @@ class Batcher:
     def is_quick(self, load: Load) -> bool:
         """Whether making a batch when it is asked for costs the trainer next to nothing."""
         plain = self._device is None and not len(load.segment_starts)
-        return plain and self._rows * load.tokens.shape[1] <= _QUICK_TOKENS
+        return plain and self._rows * (load.tokens.shape[1] - 1) <= _QUICK_TOKENS
 
     def batches(self, load: Load) -> Iterator[Batch]:
         """Every tensor is contiguous and has memory of its own, which the trainer may keep."""
@@ -46,8 +51,8 @@ class Batcher:
         for first in range(0, len(inputs), self._rows):
             rows = slice(first, first + self._rows)
             batch = {
-                "input_ids": from_numpy(inputs[rows].astype(np.int64, order="C")),
-                "labels": from_numpy(labels[rows].astype(np.int64, order="C")),
+                "input_ids": from_numpy(self._widen(inputs[rows])),
+                "labels": from_numpy(self._widen(labels[rows])),
             }
             if len(load.segment_starts):
                 start, size = first * inputs.shape[1], self._rows * inputs.shape[1]
@@ -59,3 +64,17 @@ class Batcher:
             if self._device is not None:
                 batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
             yield batch
+
+    def _widen(self, tokens: Integers) -> Integers:
+        """Large arrays are used again once the trainer has let go of them.
+
+        malloc would return them to the system each time, and faulting in new pages costs
+        several times as much as filling them.
+        """
+        if tokens.size <= _QUICK_TOKENS:
+            return tokens.astype(np.int64, order="C")
+        memory = self._spare.pop() if self._spare else np.empty(tokens.shape, np.int64)
+        np.copyto(memory, tokens, "unsafe")
+        lent = memory.view()  # lives as long as any tensor that shares its memory
+        weakref.finalize(lent, self._spare.append, memory).atexit = False
+        return lent

@@ -45,10 +45,14 @@ class Feed:
     skipped_rows: int
     """How many of this rank's samples of that step are not wanted."""
 
+    @property
+    def load_rows(self) -> int:
+        micro = self.share.micro_batch
+        return micro * max(1, min(_LOAD_TOKENS // self.seq_len, _LOAD_ROWS) // micro)
+
     def loads(self, worker: int = 0, workers: int = 1) -> Iterator[Load]:
         """Without end: the load with the number `worker`, and every `workers`th after it."""
-        micro = self.share.micro_batch
-        rows = micro * max(1, min(_LOAD_TOKENS // self.seq_len, _LOAD_ROWS) // micro)
+        rows = self.load_rows
         together = max(1, _ORDERED_ROWS // rows)
         for first in count(0, together):
             numbers = worker + workers * np.arange(first, first + together)

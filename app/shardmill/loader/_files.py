@@ -105,11 +105,12 @@ def _groups(numbers: Numbers) -> Iterator[tuple[int, Numbers]]:
 def _read_each(file: FileInfo, offsets: Numbers, length: int) -> Rows:
     rows = np.empty((len(offsets), length), np.uint8)
     with open(file.location, "rb", buffering=0) as opened:
-        descriptor = opened.fileno()
-        for row, offset in zip(rows, offsets.tolist(), strict=True):
-            done = os.preadv(descriptor, [row.data], offset)
+        descriptor, flat = opened.fileno(), rows.reshape(-1).data
+        for start, offset in zip(range(0, rows.size, length), offsets.tolist(), strict=True):
+            row = flat[start : start + length]
+            done = os.preadv(descriptor, [row], offset)
             while done < length:
-                if not (more := os.preadv(descriptor, [row.data[done:]], offset + done)):
+                if not (more := os.preadv(descriptor, [row[done:]], offset + done)):
                     raise _changed(file)
                 done += more
     return rows

@@ -6,35 +6,36 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import cycle
+from typing import BinaryIO
+
+import numpy as np
 
 from shardmill.loader import _worker
 from shardmill.loader._batches import Batch, Batcher
 from shardmill.loader._errors import WorkerError
 from shardmill.loader._feed import Feed, Load
 
-# Besides these, the trainer has one load, and each worker has one or two.
-_LOADS_AHEAD = 2
-_CHANNEL_BYTES = 1 << 21
 _EXIT_SECONDS = 5
 
 
 class Prefetcher:
     def __init__(self, timeout: float | None) -> None:
         self._timeout = timeout
-        self._workers: list[tuple[subprocess.Popen[bytes], socket.socket]] = []
-        self._ready: queue.SimpleQueue[Iterable[Batch] | BaseException] = queue.SimpleQueue()
+        self._workers: list[_Worker] = []
         # Simple queues, because a finalizer may call `stop` at any moment, in any thread.
+        self._ready: queue.SimpleQueue[Iterable[Batch] | BaseException] = queue.SimpleQueue()
         self._tickets: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
     def start(self, feed: Feed, batcher: Batcher, workers: int) -> None:
         for _ in range(workers):
-            self._workers.append(_launch(feed.files.cache.descriptor))
-        for _ in range(_LOADS_AHEAD):
+            self._workers.append(_Worker(feed))
+        for _ in range(_worker.LOADS_AHEAD):
             self._tickets.put(True)
         thread = threading.Thread(
             target=self._collect, args=(feed, batcher), name="shardmill-prefetch", daemon=True
@@ -53,68 +54,80 @@ class Prefetcher:
                 ) from None
             if isinstance(ready, BaseException):
                 raise ready
-            self._tickets.put(True)
+            self._tickets.put(True)  # the load before this one is used up, so its slot is free
             yield from ready
 
     def stop(self) -> None:
+        self._ready.put(WorkerError("the loader was closed"))
         self._tickets.put(False)
-        for process, channel in self._workers:
-            process.kill()  # they hold nothing that could be lost
+        for worker in self._workers:
+            worker.process.kill()  # they hold nothing that could be lost
             with suppress(OSError):
-                channel.shutdown(socket.SHUT_RDWR)
+                worker.channel.shutdown(socket.SHUT_RDWR)
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(_EXIT_SECONDS)
-        for process, channel in self._workers:
-            channel.close()
+        for worker in self._workers:
+            worker.channel.close()
             with suppress(subprocess.TimeoutExpired):
-                process.wait(_EXIT_SECONDS)
-        self._ready.put(WorkerError("the loader was closed"))
+                worker.process.wait(_EXIT_SECONDS)
 
     def _collect(self, feed: Feed, batcher: Batcher) -> None:
         try:
             batcher.enter_thread()
-            for number, (_, channel) in enumerate(self._workers):
-                with suppress(ConnectionError):  # its turn will tell
-                    _worker.send(channel, (feed, number, len(self._workers)))
-            turns = cycle(range(len(self._workers)))
+            for number, worker in enumerate(self._workers):
+                worker.tell((feed, number, len(self._workers)))
+            turns = cycle(self._workers)
             while self._tickets.get():
-                load = self._receive(next(turns))
+                load = next(turns).take()
                 batches = batcher.batches(load)
                 self._ready.put(batches if batcher.is_quick(load) else list(batches))
         except BaseException as error:
             self._ready.put(error)
 
-    def _receive(self, number: int) -> Load:
-        process, channel = self._workers[number]
-        name = f"loader worker {number} (pid {process.pid})"
-        try:
-            message = _worker.receive(channel)
-        except (EOFError, ConnectionError):
-            raise WorkerError(f"{name} {_fate(process.wait(_EXIT_SECONDS))}") from None
-        if isinstance(message, Load):
-            return message
-        raise (
-            message if isinstance(message, Exception) else WorkerError(f"{name} failed:\n{message}")
-        )
 
-
-def _launch(cache: int | None) -> tuple[subprocess.Popen[bytes], socket.socket]:
+class _Worker:
     """No fork, which CUDA and blob clients do not survive; no second run of the user's script."""
-    ours, theirs = socket.socketpair()
-    ours.setblocking(True)  # whatever `socket.setdefaulttimeout` says
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    with theirs:
-        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _CHANNEL_BYTES)
-        code = f"from {_worker.__name__} import main; main({theirs.fileno()}, {os.getpid()})"
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", code],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno(), *([] if cache is None else [cache])],
-            env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
-            # Ctrl-C is for the trainer, which may want to take another step.
-            process_group=0,
-        )
-    return process, ours
+
+    def __init__(self, feed: Feed) -> None:
+        self.channel, theirs = socket.socketpair()
+        self.channel.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        with theirs, _nameless_memory() as memory:
+            self._slots = cycle(_worker.map_ring(memory.fileno(), feed))
+            passed, cache = (theirs.fileno(), memory.fileno()), feed.files.cache.descriptor
+            code = f"from {_worker.__name__} import main; main{(*passed, os.getpid())}"
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", code],
+                stdin=subprocess.DEVNULL,
+                pass_fds=passed if cache is None else (*passed, cache),
+                env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+                # Ctrl-C is for the trainer, which may want to take another step.
+                process_group=0,
+            )
+
+    def tell(self, message: object) -> None:
+        with suppress(ConnectionError):  # the next `take` says what happened
+            _worker.send(self.channel, message)
+
+    def take(self) -> Load:
+        name = f"a loader worker (pid {self.process.pid})"
+        try:
+            message = _worker.receive(self.channel)
+        except (EOFError, ConnectionError):
+            raise WorkerError(f"{name} {_fate(self.process.wait(_EXIT_SECONDS))}") from None
+        if isinstance(message, Exception):
+            raise message
+        if isinstance(message, str):
+            raise WorkerError(f"{name} failed:\n{message}")
+        self.tell(None)
+        return Load(next(self._slots), np.frombuffer(message, np.int64))
+
+
+def _nameless_memory() -> BinaryIO:
+    """Not in /dev/shm, which containers keep small, and where a killed run would leave it."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("shardmill-loader"), "r+b")
+    return tempfile.TemporaryFile()
 
 
 def _fate(status: int) -> str:

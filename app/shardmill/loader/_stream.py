@@ -21,6 +21,7 @@ class TokenStream:
         self._indexes = files.add([pair.index for pair in pairs] if documents else [])
         self._data = files.add([pair.data for pair in pairs])
         self._dtypes = sorted({pair.dtype for pair in pairs})
+        self.dtype = self._dtypes[0] if len(self._dtypes) == 1 else "int64"
         self._dtype_numbers = np.array([self._dtypes.index(pair.dtype) for pair in pairs])
         self._widths = np.array([pair.width for pair in pairs])
         self._sequences = np.array([pair.sequences for pair in pairs])
@@ -33,9 +34,8 @@ class TokenStream:
         pairs = self._edges.searchsorted(starts, "right") - 1
         whole = starts + length <= self._edges[pairs + 1]
         if len(self._dtypes) == 1 and whole.all():
-            return self._read_in(pairs, starts, length, self._dtypes[0])
-        dtype = self._dtypes[0] if len(self._dtypes) == 1 else "int64"
-        rows: Integers = np.empty((len(starts), length), dtype)
+            return self._read_in(pairs, starts, length, self.dtype)
+        rows: Integers = np.empty((len(starts), length), self.dtype)
         for number, name in enumerate(self._dtypes):
             chosen = whole & (self._dtype_numbers[pairs] == number)
             rows[chosen] = self._read_in(pairs[chosen], starts[chosen], length, name)

@@ -1,54 +1,59 @@
-"""A background worker, and its messages. It is a fresh process that never imports torch."""
+"""A background worker, which is a fresh process that never imports torch; and its channel.
 
+The worker puts a load's tokens in the next slot of a ring in shared memory, sends the rest of
+the load, and waits until the trainer has taken that before it fills another slot.
+"""
+
+import math
+import mmap
 import os
 import pickle
 import socket
-import struct
 import threading
 import time
 import traceback
 from contextlib import suppress
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 
+from shardmill.loader._feed import Feed
 from shardmill_workers.errors import ShardmillError
+from shardmill_workers.formats.indexed import Integers
 
-_LENGTHS = struct.Struct("<3Q")
+LOADS_AHEAD = 2
+# Besides those: the load that the trainer is using, and the one that the worker is making.
+_SLOTS = LOADS_AHEAD + 2
+_LENGTH_BYTES = 8
 _PARENT_CHECK_SECONDS = 0.5
 
 
+def map_ring(descriptor: int, feed: Feed) -> Integers:
+    shape = _SLOTS, feed.load_rows, feed.seq_len + 1
+    size = math.prod(shape) * np.dtype(feed.stream.dtype).itemsize
+    os.ftruncate(descriptor, size)
+    return np.ndarray(shape, feed.stream.dtype, mmap.mmap(descriptor, size))
+
+
 def send(channel: socket.socket, message: object) -> None:
-    """The first two arrays in a message, which are those of a load, travel uncopied."""
-    arrays: list[memoryview] = []
-
-    def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
-        if len(arrays) == 2:
-            return True
-        arrays.append(buffer.raw())
-        return False
-
-    pickled = pickle.dumps(message, 5, buffer_callback=stays_in_pickle)
-    arrays += [memoryview(b"")] * (2 - len(arrays))
-    header = _LENGTHS.pack(len(pickled), *map(len, arrays)) + pickled
-    for part in filter(None, (memoryview(header), *arrays)):
-        channel.sendall(part, getattr(socket, "MSG_NOSIGNAL", 0))
+    data = pickle.dumps(message)
+    length = len(data).to_bytes(_LENGTH_BYTES)
+    channel.sendall(length + data, getattr(socket, "MSG_NOSIGNAL", 0))
 
 
 def receive(channel: socket.socket) -> Any:
     """Raises `EOFError` if the other end has gone."""
-    lengths = _LENGTHS.unpack(_read(channel, _LENGTHS.size))
-    pickled, *arrays = (_read(channel, length) for length in lengths)
-    return pickle.loads(pickled, buffers=arrays)
+    return pickle.loads(_read(channel, int.from_bytes(_read(channel, _LENGTH_BYTES))))
 
 
-def _read(channel: socket.socket, length: int) -> memoryview:
-    data, done = np.empty(length, np.uint8).data, 0
-    while done < length:
-        # All in one call: after each, this thread has to wait for the trainer's to free the GIL.
-        if not (more := channel.recv_into(data[done:], 0, socket.MSG_WAITALL)):
+def _read(channel: socket.socket, length: int) -> bytes:
+    data = b""
+    while len(data) < length:
+        # All in one call: after each, a thread has to wait for the trainer's to free the GIL.
+        if not (more := channel.recv(length - len(data), socket.MSG_WAITALL)):
             raise EOFError
-        done += more
+        data += more
     return data
 
 
@@ -59,21 +64,24 @@ def _end_with(parent: int) -> None:
     os._exit(0)
 
 
-def _serve(channel: socket.socket) -> None:
+def _serve(channel: socket.socket, memory: int) -> None:
     feed, worker, workers = receive(channel)
     loads = feed.loads(worker, workers)
-    while True:
+    for slot in cycle(map_ring(memory, feed)):
         try:
-            load = next(loads)
+            slot[:], segment_starts = next(loads)
         except ShardmillError as error:
-            return send(channel, error)
+            send(channel, error)
+            return
         except Exception:
-            return send(channel, traceback.format_exc())
-        send(channel, load)
+            send(channel, traceback.format_exc())
+            return
+        send(channel, segment_starts.tobytes())
+        receive(channel)
 
 
-def main(descriptor: int, parent: int) -> None:
+def main(descriptor: int, memory: int, parent: int) -> None:
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     with socket.socket(fileno=descriptor) as channel, suppress(EOFError, ConnectionError):
         channel.setblocking(True)
-        _serve(channel)
+        _serve(channel, memory)
