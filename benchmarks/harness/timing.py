@@ -86,7 +86,8 @@ def _run(contender: Contender, result: Measurement, *, timed: bool, sampled: boo
         servers_before, started = cpu_seconds(contender.servers), time.perf_counter()
         process = subprocess.Popen(
             ["sh", "-c", command] if isinstance(command, str) else [str(part) for part in command],
-            env={**os.environ, **contender.env},
+            # An installed copy has its bytecode, so a checkout may keep it too.
+            env={**os.environ, "PYTHONDONTWRITEBYTECODE": "", **contender.env},
             stdin=subprocess.DEVNULL,
             stdout=out,
             stderr=errors,
