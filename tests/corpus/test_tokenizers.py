@@ -1,6 +1,8 @@
 """The ids are those of `tokenizers`, and the end token is never a guess."""
 
+import asyncio
 import json
+import random
 import shutil
 
 import numpy as np
@@ -15,7 +17,9 @@ from tokenizers import (
     trainers,
 )
 
-from shardmill_workers.corpus.tokenizing import engines
+from shardmill_workers.corpus.tokenizing import shortcuts
+from shardmill_workers.corpus.tokenizing.reference import Reference
+from shardmill_workers.corpus.tokenizing.spec import load_spec
 from shardmill_workers.errors import ShardmillError
 from tests.corpus.samples import read_rows, texts
 
@@ -84,12 +88,12 @@ def test_the_files_truncation_padding_and_dropout_are_ignored(mill, engine):
 
 
 def test_an_engine_that_differs_on_the_corpus_leaves_no_trace(mill, monkeypatch, tiny_tasks):
-    encode = engines.Fastokens.encode
+    encode = shortcuts.Fastokens.encode
 
     def wrong_on_one_word(self, batch):
         return encode(self, [text.replace("quern", "stone") for text in batch])
 
-    monkeypatch.setattr(engines.Fastokens, "encode", wrong_on_one_word)
+    monkeypatch.setattr(shortcuts.Fastokens, "encode", wrong_on_one_word)
     tokenizer, documents = trained(), [*TEXTS[:40], *["a quern"] * 40]
     path = saved(mill, tokenizer)
     assert mill.run(mill.file(TEXTS[:40]), tokenizer=path)["tokenizer"]["engine"] == "fastokens"
@@ -175,3 +179,41 @@ def test_megatrons_bert_vocabulary_gives_berts_ids_without_cls_and_sep(mill, hub
     assert read_rows(result["prefix"]) == list(
         filter(None, ids_of(tokenizer, add_special_tokens=False))
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("openai-community/gpt2", shortcuts.Fastokens),
+        ("HuggingFaceTB/SmolLM2-135M", shortcuts.Fastokens),
+        ("google-bert/bert-base-uncased", shortcuts.WordCache),
+        ("FacebookAI/xlm-roberta-base", shortcuts.WordCache),
+    ],
+)
+def test_a_shortcut_agrees_on_random_unicode(mill, hub_folder, monkeypatch, name, kind):
+    monkeypatch.setattr(shortcuts, "_REMEMBERED_BYTES", 100_000)
+    shortcut, chance = shortcut_for(mill, hub_folder(name)), random.Random(1)
+    assert type(shortcut) is kind
+    blocks = [(0, 0x100), (0x300, 0x370), (0x600, 0x610), (0x2000, 0x2070), (0xFDF0, 0xFF80)]
+    parts = [chr(code) for block in blocks for code in range(*block)]
+    parts += [" "] * 300 + ["<mask>", "[SEP]", "<|endoftext|>", "\u0340\u0301", "word"] * 10
+    for _ in range(10):
+        shortcut.require_agreement(["".join(chance.choices(parts, k=9)) for _ in range(500)])
+
+
+def shortcut_for(mill, tokenizer):
+    spec = asyncio.run(load_spec(mill.request("unused", tokenizer=tokenizer), []))
+    return shortcuts.find_shortcut(Reference(spec))
+
+
+def test_words_are_not_cached_where_a_tokenizer_looks_across_a_space(mill):
+    def words(normalizer=None, added=()):
+        tokenizer = Tokenizer(models.WordLevel({"?": 0, "a": 1}, unk_token="?"))
+        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+        tokenizer.normalizer = normalizer or normalizers.NFC()
+        tokenizer.add_tokens(list(added))
+        return shortcut_for(mill, saved(mill, tokenizer))
+
+    assert isinstance(words(added=["York"]), shortcuts.WordCache)
+    assert words(added=["New York", "York"]) is None
+    assert words(normalizers.Replace("New York", "a")) is None

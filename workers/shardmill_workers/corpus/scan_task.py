@@ -19,6 +19,7 @@ from shardmill_workers.storage import ByteRange
 
 MOST_EXAMPLES = 20
 
+_COUNTED_BYTES = 2 * MIB
 _SMALL_FILE_BYTES = MIB
 _SMALL_FILES_AT_ONCE = 32
 _DOCUMENT_OVERHEAD = 16
@@ -115,14 +116,15 @@ class _Scan:
         )
 
     def frames(self, bridge: Bridge) -> Generator[_Frame, None, None]:
-        """Yield about one for each block read; those of plain lines hold no data."""
+        """Yield the good documents as they are read; the frames of plain lines hold no data."""
+        frame_bytes = _COUNTED_BYTES if self._work.pieces[0].is_lines else BLOCK_BYTES // 2
         waiting = Batch.empty(self._settings.options.keys)
         for piece, source in zip(self._work.pieces, _sources(self._work.pieces, bridge)):  # noqa: B905
             for batch in self._good_batches(piece, source):
                 waiting.size += max(batch.size, _DOCUMENT_OVERHEAD * batch.documents)
                 for column, more in zip(waiting.columns, batch.columns, strict=True):
                     column += more
-                if waiting.size >= BLOCK_BYTES // 2:
+                if waiting.size >= frame_bytes:
                     yield self._frame(waiting, bridge)
                     waiting = Batch.empty(self._settings.options.keys)
             if self._is_over:

@@ -1,6 +1,6 @@
 """The sizes of tasks. They follow from the input alone, so any number of workers can resume."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from math import isqrt
 from typing import TypeVar
 
@@ -36,3 +36,16 @@ def pack(
         groups[-1].append(item)
         total += size
     return groups
+
+
+def fill(items: Iterable[T], size_of: Callable[[T], int], least: int) -> Iterator[list[T]]:
+    """Group neighbours as they come, ending each group once it has reached `least`."""
+    group: list[T] = []
+    total = 0
+    for item in items:
+        group.append(item)
+        if (total := total + size_of(item)) >= least:
+            yield group
+            group, total = [], 0
+    if group:
+        yield group

@@ -2,11 +2,11 @@
 
 import asyncio
 import random
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -20,14 +20,12 @@ from shardmill_workers.corpus.scratch import write_part
 from shardmill_workers.corpus.sequences import Sequences
 from shardmill_workers.corpus.shuffle import Order
 from shardmill_workers.corpus.tokenizing.encoder import Encoder
-from shardmill_workers.corpus.tokenizing.engines import DisagreementError
 from shardmill_workers.corpus.tokenizing.sentences import SentenceModel
+from shardmill_workers.corpus.tokenizing.shortcuts import DisagreementError
 from shardmill_workers.corpus.tokenizing.spec import TokenizerSpec
 from shardmill_workers.errors import StorageError
 from shardmill_workers.formats.indexed import Integers
 from shardmill_workers.pipeline.plan import Advance, Phase, Run, Task
-
-_PASSAGES_CHECKED_FIRST = 8  # in a task's first batch; then one in each
 
 
 @dataclass(frozen=True)
@@ -82,19 +80,31 @@ def _select(
     raise StorageError(f"{chunk.piece.file.location} changed while the job ran; run it again")
 
 
+def _gathered(selected: Iterable[_Selected], size: int) -> Iterator[_Selected]:
+    """Join small batches: an engine is faster while its tables stay in the CPU's cache."""
+    for some in sizing.fill(selected, lambda batch: batch.size, size):
+        columns, positions, sizes = zip(*some, strict=True)
+        joined = [list(chain.from_iterable(texts)) for texts in zip(*columns, strict=True)]
+        yield _Selected(joined, np.concatenate(positions), sum(sizes))
+
+
 def _encoded(
     settings: TokenizeSettings, work: _Work, positions: Integers, advance: Advance, bridge: Bridge
 ) -> Generator[list[Sequences], None, None]:
-    encoder, chance, passages = settings.encoder, random.Random(work.first), _PASSAGES_CHECKED_FIRST
-    for chunk in work.chunks:
-        own, positions = positions[: chunk.documents], positions[chunk.documents :]
-        for columns, places, size in _select(chunk, own, settings.options, bridge):
-            for texts in columns:
-                encoder.check(texts, passages, chance)
-            passages = 1
-            encoded = [encoder.encode(texts, places) for texts in columns]
-            advance(size, documents=len(places), tokens=sum(len(found.ids) for found in encoded))
-            yield encoded
+    encoder, chance = settings.encoder, random.Random(work.first)
+    by_chunk = np.split(
+        positions, np.cumsum([chunk.documents for chunk in work.chunks[:-1]], dtype=int)
+    )
+    selected = chain.from_iterable(
+        _select(chunk, own, settings.options, bridge)
+        for chunk, own in zip(work.chunks, by_chunk, strict=True)
+    )
+    for columns, places, size in _gathered(selected, encoder.batch_bytes):
+        for texts in columns:
+            encoder.check(texts, chance)
+        encoded = [encoder.encode(texts, places) for texts in columns]
+        advance(size, documents=len(places), tokens=sum(len(found.ids) for found in encoded))
+        yield encoded
 
 
 async def _tokenize(settings: TokenizeSettings, work: _Work, advance: Advance) -> Tokenized:
@@ -129,6 +139,6 @@ async def tokenize_chunks(
     try:
         return await run.phase(Phase("tokenize", "bytes", _tokenize, settings, tasks))
     except DisagreementError as error:
-        run.warn(f"{error}, so the whole corpus was tokenized with tokenizers")
+        run.warn(f"{error}, so all was tokenized again without a shortcut")
     settings = replace(settings, fast=False, folder=f"{settings.folder}-again")
     return await run.phase(Phase("tokenize again", "bytes", _tokenize, settings, tasks))

@@ -63,13 +63,13 @@ def split_lines(blocks: Iterable[bytes]) -> Iterator[Lines]:
     waiting = bytearray()
     try:
         for block in _with_newlines(blocks):
-            head, newline, _ = (block, b"", b"") if b"\n" not in block else block.partition(b"\n")
-            if not too_long and len(waiting) + len(head) > LARGEST_RECORD:
+            end = block.find(b"\n")
+            if not too_long and len(waiting) + (len(block) if end < 0 else end) > LARGEST_RECORD:
                 yield Lines(number, None, len(waiting))
                 number, too_long = number + 1, True
                 waiting.clear()
             if too_long:
-                block, too_long = block[len(head) + 1 :], not newline
+                block, too_long = (b"", True) if end < 0 else (block[end + 1 :], False)
             lines = io.BytesIO(block).readlines()
             rest = lines.pop() if lines and not block.endswith(b"\n") else b""
             if lines:

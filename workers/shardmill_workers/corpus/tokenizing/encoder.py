@@ -5,33 +5,33 @@ import random
 import numpy as np
 
 from shardmill_workers.corpus.sequences import Sequences
-from shardmill_workers.corpus.tokenizing.engines import Reference, faster_engine, require_agreement
+from shardmill_workers.corpus.tokenizing.reference import Reference
 from shardmill_workers.corpus.tokenizing.sentences import SentenceModel, SentenceSplitter
+from shardmill_workers.corpus.tokenizing.shortcuts import find_shortcut
 from shardmill_workers.corpus.tokenizing.spec import TokenizerSpec
 from shardmill_workers.formats.indexed import Integers
 
-_SAMPLE_CHARACTERS = 256
+_PASSAGES = 4
+_PASSAGE_CHARACTERS = 256
 
 
 class Encoder:
     def __init__(self, spec: TokenizerSpec, sentences: SentenceModel | None, *, fast: bool) -> None:
         self._spec, self._reference = spec, Reference(spec)
-        self._fast = faster_engine(self._reference) if fast else None
-        self._engine = self._fast or self._reference
+        self._shortcut = find_shortcut(self._reference) if fast else None
+        self._engine = self._shortcut or self._reference
         self._splitter = SentenceSplitter(sentences) if sentences else None
+        self.engine_name = self._engine.name
+        self.batch_bytes = (self._reference if sentences else self._engine).batch_bytes
 
-    @property
-    def engine_name(self) -> str:
-        return self._engine.name
-
-    def check(self, texts: list[str], passages: int, chance: random.Random) -> None:
+    def check(self, texts: list[str], chance: random.Random) -> None:
         """Raise `DisagreementError` if the engines differ on random passages of these texts."""
-        if self._fast and texts:
+        if self._shortcut and texts:
             sample = []
-            for text in chance.choices(texts, k=passages):
-                start = chance.randrange(max(len(text) - _SAMPLE_CHARACTERS, 0) + 1)
-                sample.append(text[start : start + _SAMPLE_CHARACTERS])
-            require_agreement(self._fast, self._reference, sample)
+            for text in chance.choices(texts, k=_PASSAGES):
+                start = chance.randrange(max(len(text) - _PASSAGE_CHARACTERS, 0) + 1)
+                sample.append(text[start : start + _PASSAGE_CHARACTERS])
+            self._shortcut.require_agreement(sample)
 
     def encode(self, texts: list[str], positions: Integers) -> Sequences:
         """A text that gives no token of its own is dropped, whatever start token it would get."""
