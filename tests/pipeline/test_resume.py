@@ -102,10 +102,18 @@ async def test_an_interrupted_job_that_ends_otherwise_leaves_nothing(place, sour
     assert_holds(place, {})
 
 
+@in_loop
+async def test_cleaning_up_removes_only_what_jobs_wrote(place, source):
+    theirs = {".shardmill/state.json": b"theirs", ".shardmill-work/notes.txt": b"theirs too"}
+    write_tree(place, theirs)
+    await discard_job(Copy(source=source, destination=f"{place}/out"), ENGINE, JobControl("job"))
+    assert_holds(place, theirs)
+
+
 @pytest.fixture
 def frozen(tmp_path, source, script, monkeypatch):
     monkeypatch.setattr(toy, "fingerprint", lambda *_: "frozen")
-    shutil.copytree(FROZEN, tmp_path / "place/.out.shardmill")
+    shutil.copytree(FROZEN, tmp_path / "place/.out.shardmill-work")
     return Copy(source=source, destination=f"{tmp_path}/place/out", script=script)
 
 
@@ -116,7 +124,7 @@ def test_a_work_area_of_version_1_is_resumed(frozen, tmp_path):
 
 
 def test_one_of_a_later_version_is_left_alone(frozen, tmp_path):
-    write_tree(tmp_path / "place/.out.shardmill", {"state.json": b'{"version": 2}'})
+    write_tree(tmp_path / "place/.out.shardmill-work", {"state.json": b'{"version": 2}'})
     before = read_tree(tmp_path / "place")
     with pytest.raises(UnsupportedError, match="written by a newer shardmill"):
         run(frozen)

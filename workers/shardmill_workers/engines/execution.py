@@ -19,7 +19,8 @@ _M_ARENA_MAX = -8
 
 def tune_process() -> None:
     """Call once in each worker process, before its first task."""
-    # There is a worker for each CPU, so obstore must not start a thread for each CPU in each.
+    # There is a worker for each CPU, so no library may start a thread for each CPU in each.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKIO_WORKER_THREADS", "2")
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         # With an arena for each thread, every one of them would keep its own freed buffers.

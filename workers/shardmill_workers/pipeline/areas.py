@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,9 +14,12 @@ from shardmill_workers.concurrency import uninterrupted
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.os_errors import explained
 
-NAME = ".shardmill"
+NAME = ".shardmill-work"
 STATE = "state.json"
 _LONGEST_NAME_BYTES = 200
+_OWN_ENTRY = re.compile(
+    r"(claim-|commit-)?[0-9a-f]{32}([./].*)?|(state|record)\.json(\.tmp)?", re.S
+)
 
 
 def _digest(text: str) -> str:
@@ -73,9 +77,12 @@ def names(folder: str) -> list[str]:
 
 
 async def entries(area: str) -> list[str]:
-    if not locations.is_url(area):
-        return [os.path.join(area, name) for name in await asyncio.to_thread(names, area)]
-    return [file.location for file in await storage.walk(area)]
+    """What jobs have put in an area. Anything else there is somebody's, and never removed."""
+    if locations.is_url(area):
+        found = [locations.relative(file.location, area) for file in await storage.walk(area)]
+    else:
+        found = await asyncio.to_thread(names, area)
+    return [locations.join(area, name) for name in found if _OWN_ENTRY.fullmatch(name)]
 
 
 async def remove(doomed: Sequence[str]) -> None:

@@ -12,14 +12,13 @@ from shardmill_workers import storage
 from shardmill_workers.concurrency import uninterrupted
 from shardmill_workers.errors import ShardmillError
 from shardmill_workers.pipeline import areas, documents, local_places, pointers
-from shardmill_workers.pipeline.blob_site import BlobSite
 from shardmill_workers.pipeline.claim import Claim, TakenOverError
 from shardmill_workers.pipeline.documents import Document
 from shardmill_workers.pipeline.fence import Fence, Written
 from shardmill_workers.pipeline.journal import Journal
 from shardmill_workers.pipeline.local_site import LocalSite
 from shardmill_workers.pipeline.plan import Destination, Staging
-from shardmill_workers.pipeline.site import RECORD
+from shardmill_workers.pipeline.site import RECORD, Site
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.scope import is_allowed
 
@@ -43,6 +42,14 @@ def _destination_of(state: Document, folder: str) -> Destination:
     return Destination(folder, state["overwrite"], tuple(state["markers"]), owns)
 
 
+def _kind_of_site(area: str) -> type[Site]:
+    if not locations.is_url(area):
+        return LocalSite
+    from shardmill_workers.pipeline.blob_site import BlobSite
+
+    return BlobSite
+
+
 class Publication:
     """Made by `claimed`. Left as it is, its work stays for a later attempt to resume."""
 
@@ -53,8 +60,7 @@ class Publication:
     def __init__(self, destination: Destination, area: str, owner: Owner) -> None:
         self._destination, self._area, self._owner = destination, area, owner
         self._claim = Claim(area, destination.folder, destination.owns, owner.job, owner.attempt)
-        kind = BlobSite if locations.is_url(area) else LocalSite
-        self._site = kind(destination, area, self._claim, owner.warn)
+        self._site = _kind_of_site(area)(destination, area, self._claim, owner.warn)
         self._state: Document | None = None
         self._record: Document | None = None
         self._is_cleared = False
@@ -136,8 +142,7 @@ class Publication:
     async def commit(self, written: Written, record: Document) -> None:
         if self.journal is not None:
             await self.journal.stop()
-        if self.has_lost_workers:
-            await self._site.abort_uploads()
+        await self._site.end_stray_uploads(written, self.has_lost_workers)
         await self._claim.verify()
         record = {**record, "pointers": self._destination.pointers}
         await self._site.commit(self._stage, written, record)
