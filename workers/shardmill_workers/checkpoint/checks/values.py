@@ -4,7 +4,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmill_workers.checkpoint.description import WEIGHT, Checkpoint, Parameter, plain_settings
+from shardmill_workers.checkpoint.description import (
+    STEP,
+    WEIGHT,
+    Checkpoint,
+    Parameter,
+    plain_settings,
+)
 from shardmill_workers.checkpoint.merging import Model, shard_parameters
 from shardmill_workers.checkpoint.tensors import Tensor, as_number
 from shardmill_workers.formats.inert import same
@@ -25,7 +31,8 @@ def _parameter_values(parameters: Iterable[Parameter], suffix: str) -> Iterator[
 def _setting_values(groups: list[dict[str, Any]], suffix: str) -> Iterator[tuple[str, Any]]:
     for index, group in enumerate(groups):
         for key, value in plain_settings(group).items():
-            yield f"param_groups/{index}/{key}{suffix}", value
+            if key != STEP:  # each parameter has it
+                yield f"param_groups/{index}/{key}{suffix}", value
 
 
 def merged_values(checkpoint: Checkpoint, model: Model) -> Values:

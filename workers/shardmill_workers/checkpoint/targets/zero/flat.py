@@ -9,6 +9,7 @@ from shardmill_workers.checkpoint.geometry import FlatLayout
 from shardmill_workers.checkpoint.layouts import flat, stage3
 from shardmill_workers.checkpoint.targets.zero.goal import Goal
 from shardmill_workers.checkpoint.targets.zero.states import SharedStates, saved_stage
+from shardmill_workers.checkpoint.tensors import as_number
 from shardmill_workers.errors import UnsupportedError
 from shardmill_workers.formats.inert import Ordered, new_object
 from shardmill_workers.formats.torch_pickle import new_tensor
@@ -99,8 +100,9 @@ class FlatPartitioner:
     def _base_state(self, states: list[dict[str, Any]]) -> dict[str, Any]:
         settings = self._shard.optimizer.settings
         if self._goal.layout == "elastic":
-            step = {flat.ELASTIC_STEP_KEY: settings[0][STEP]} if STEP in settings[0] else {}
-            return {flat.STATES_KEY: states, **step}
+            # DeepSpeed saves this only for some optimizers, but loads nothing without it.
+            step = settings[0].get(STEP, as_number(self.stored_groups[0][0].scalars.get(STEP, 0)))
+            return {flat.STATES_KEY: states, flat.ELASTIC_STEP_KEY: step}
         return {
             flat.STATES_KEY: {
                 "state": {index: state for index, state in enumerate(states) if state},

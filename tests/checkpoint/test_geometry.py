@@ -1,0 +1,117 @@
+"""Offsets and padding, over many sizes, groups and numbers of ranks."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardmill_workers.checkpoint import geometry
+from shardmill_workers.transfer import outputs
+from tests.support.checkpoints import (
+    assert_same_bits,
+    convert,
+    inspect,
+    load,
+    read_universal,
+    read_weights,
+    verify,
+)
+from tests.support.synthetic import STEP, random_state, write_zero
+
+SHAPES = st.lists(st.integers(0, 7), max_size=3).map(tuple)
+GROUPS = st.lists(st.lists(SHAPES, min_size=1, max_size=4), min_size=1, max_size=3)
+RANKS = st.integers(1, 19)
+STAGES = st.sampled_from([1, 2, 3])
+seeded = settings(max_examples=20, deadline=None, derandomize=True, database=None)
+
+
+def named(groups):
+    names = [[f"g{i}.p{j}" for j in range(len(group))] for i, group in enumerate(groups)]
+    pairs = (pair for both in zip(names, groups, strict=True) for pair in zip(*both, strict=True))
+    return names, random_state(dict(pairs))
+
+
+@seeded
+@given(GROUPS, RANKS, STAGES, st.booleans())
+def test_any_partitioning_is_undone(groups, dp, stage, old_padding):
+    names, state = named([[(3,), *group] for group in groups])
+    with tempfile.TemporaryDirectory() as scratch:
+        tag = write_zero(Path(scratch, "tag"), state, names, dp, stage, old_padding=old_padding)
+        convert(tag, Path(scratch, "out"))
+        assert_same_bits(read_universal(Path(scratch, "out")), state)
+
+
+def shard_tensors(path):
+    saved = load(path)["optimizer_state_dict"]
+    inner = saved.get("base_optimizer_state") or saved["optimizer_state_dict"]
+    weights = saved.get("fp32_flat_groups") or saved["single_partition_of_fp32_groups"]
+    states = {(i, name): t for i, state in inner["state"].items() for name, t in state.items()}
+    return states | {(index, "fp32"): weight for index, weight in enumerate(weights)}
+
+
+@seeded
+@given(GROUPS, RANKS, RANKS, STAGES, STAGES)
+def test_resharding_there_and_back_gives_every_value(groups, n, m, stage, other_stage):
+    names, state = named([[(3,), *group] for group in groups])
+    with tempfile.TemporaryDirectory() as scratch:
+        first, there, back, direct = (Path(scratch, name) for name in "abcd")
+        write_zero(first, state, names, n, stage)
+        write_zero(direct, state, names, m, other_stage)
+        convert(first, there, format="zero", dp=m, stage=other_stage)
+        convert(there, back, format="zero", dp=n, stage=stage)
+        for expected, found in ((direct, there), (first, back)):
+            for path in expected.glob("*optim_states.pt"):
+                assert_same_bits(shard_tensors(found / path.name), shard_tensors(path))
+
+
+@pytest.mark.parametrize("old_padding", [False, True])
+def test_padding_over_the_last_three_of_768_ranks(old_padding, tmp_path):
+    state = random_state({"weight": (512, 512), "bias": (4096,)})
+    tag = write_zero(tmp_path / "tag", state, [["weight", "bias"]], 768, old_padding=old_padding)
+    convert(tag, tmp_path / "out")
+    assert_same_bits(read_universal(tmp_path / "out"), state)
+    assert [rank["padding"] for rank in inspect(tag)["ranks"][-4:]] == [0, 328, 348, 348]
+
+
+def test_a_step_kept_in_the_group_carries_over(tmp_path):
+    tag = write_zero(tmp_path / "tag", random_state({"w": (5,)}), [["w"]], 2, step_in_group=True)
+    convert(tag, tmp_path / "out")
+    assert load(tmp_path / "out/zero/w/step.pt") == STEP
+    assert load(tmp_path / "out/zero/optimizer_state.pt")["param_groups"][0]["step"] == STEP
+
+
+@pytest.mark.parametrize(("stage", "dp"), [(2, 3), (3, 17)])
+def test_files_that_several_tasks_write_are_whole(stage, dp, tmp_path, monkeypatch):
+    monkeypatch.setattr(outputs, "_LEAST_TASK_BYTES", 1 << 20)
+    shapes = {"large": (1031, 1021), "small": (33,), "middle": (500, 701)}
+    state = random_state(shapes)
+    tag = write_zero(tmp_path / "tag", state, [list(shapes)], dp, stage)
+    weights = {name: state[name, "fp32"] for name in shapes}
+    assert convert(tag, tmp_path / "universal")["stats"]["tasks"] > 10
+    assert_same_bits(read_universal(tmp_path / "universal"), state)
+    convert(tag, tmp_path / "torch", format="torch", dtype="fp16")
+    assert_same_bits(read_weights(tmp_path / "torch"), {n: w.half() for n, w in weights.items()})
+    convert(tag, tmp_path / "dcp", format="dcp")
+    convert(tag, tmp_path / "zero", format="zero", dp=20 - dp, stage=5 - stage)
+    for name in ("universal", "torch", "dcp", "zero"):
+        assert verify(tag, tmp_path / name)["ok"]
+
+
+@seeded
+@given(st.integers(0, 40), RANKS)
+def test_round_robin_is_undone(count, ranks):
+    declared = list(range(count))
+    stored = geometry.round_robin(declared, ranks)
+    assert stored == sorted(declared, key=lambda index: index % ranks)
+    assert geometry.undo_round_robin(stored, ranks) == declared
+
+
+@seeded
+@given(st.lists(st.integers(0, 50), max_size=6), RANKS)
+def test_stage3_padding_is_counted_for_each_rank(sizes, ranks):
+    masks = [torch.arange(size + -size % ranks).view(ranks, -1) >= size for size in sizes if size]
+    expected = sum((mask.sum(dim=1) for mask in masks), torch.zeros(ranks))
+    assert geometry.stage3_padding(sizes, ranks) == expected.tolist()

@@ -1,0 +1,55 @@
+"""Fresh checkpoints from a live engine, which combine features that the stored ones have apart."""
+
+import json
+
+import pytest
+
+from tests.support.checkpoints import (
+    assert_same_bits,
+    assert_universal_is_true,
+    convert,
+    read_weights,
+    truth_metadata,
+    verify,
+    weight_truth,
+)
+
+SHUFFLED = '--zero {"round_robin_gradients":true,"parameter_alignment":true}'
+
+
+def assert_converts(checkpoint, folder):
+    convert(checkpoint, folder / "universal")
+    assert_universal_is_true(folder / "universal", folder)
+    for origin in (checkpoint, folder / "universal"):
+        convert(origin, folder / "weights", format="safetensors", overwrite=True)
+        assert_same_bits(read_weights(folder / "weights"), weight_truth(folder))
+    assert verify(checkpoint, folder / "universal")["ok"]
+
+
+@pytest.mark.parametrize(
+    ("options", "dp"),
+    [
+        (f"--stage 1 --dp 3 --groups 2 --tied --buffers --freeze norm --hidden 9 {SHUFFLED}", 2),
+        (f"--model moe --dp 2 --ep 2 --buffers --groups 2 --freeze 2.bias {SHUFFLED}", 4),
+        ("--model pipe --stage 1 --pp 3 --dp 1 --tied --buffers --freeze 2.norm --hidden 6", 2),
+        ("--model llama --stage 3 --tp 2 --dp 1 --tied --freeze o_proj --vocab 41 --groups 2", 2),
+        ("--stage 3 --dp 2 --optimizer muon --hidden 7 --layers 1", 3),
+    ],
+)
+def test_combined_features(live, options, dp, tmp_path):
+    checkpoint = live.save(tmp_path, *options.split(), "--next-steps", 1)
+    assert_converts(checkpoint, tmp_path)
+    convert(checkpoint, tmp_path / "zero", format="zero", dp=dp)
+    result = live.resume(tmp_path, tmp_path / "zero", "--native", "--dp", dp)
+    assert (result["wrong"], result["ok"]) == ([], True)
+
+
+@pytest.mark.parametrize(("dtype", "changes"), [("fp32", {}), ("fp16", {"groups": 2})])
+def test_stage_0(live, dtype, changes, tmp_path):
+    options = json.dumps(truth_metadata("z2-tied-frozen-buffers")["options"] | changes)
+    output, succeeded = live.run("stage0", tmp_path, dtype, options)
+    assert succeeded, output
+    assert_converts(tmp_path / "checkpoint", tmp_path)
+    convert(tmp_path / "checkpoint", tmp_path / "zero", format="zero", dp=2, stage=2)
+    result = live.resume(tmp_path, tmp_path / "zero", "--native", "--dp", 2, "--stage", 2)
+    assert (result["wrong"], result["ok"]) == ([], True)
