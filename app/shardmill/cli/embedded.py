@@ -73,6 +73,7 @@ class _Run:
         return {**self._record, **self._live.read(), **times, "attempts": 1, **_ending(work)}
 
     async def _work(self) -> dict[str, Any]:
+        self._request.preload()
         async with self._engine as engine:
             return await run_job(self._request, engine, self._control)
 

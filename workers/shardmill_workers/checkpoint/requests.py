@@ -50,6 +50,7 @@ class ConvertRequest(CheckpointRequest):
 
     location_fields: ClassVar[tuple[str, ...]] = ("source", "destination", "tp_patterns")
 
+    planner_modules: ClassVar[tuple[str, ...]] = ("shardmill_workers.checkpoint.convert",)
     is_drop_in: ClassVar[bool] = False
 
     kind: Literal["convert"] = "convert"

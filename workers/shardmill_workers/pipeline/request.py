@@ -2,6 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from shardmill_workers.storage import locations
@@ -27,6 +28,15 @@ class JobRequest(ABC):
 
     location_fields: ClassVar[tuple[str, ...]] = ()
     """The fields that hold a location, a list of them, or None."""
+
+    planner_modules: ClassVar[tuple[str, ...]] = ()
+    """What `preload` imports. They must start no thread, so numpy cannot be among them."""
+
+    def preload(self) -> None:
+        """Call before a pool starts for this job alone: forked workers then share the imports."""
+        has_url = any(locations.is_url(location) for _, location in self.named_locations())
+        for module in (*self.planner_modules, *["shardmill_workers.storage.blob"] * has_url):
+            import_module(module)
 
     def normalized(self) -> Self:
         """Make every location absolute, against this process's working folder."""
