@@ -18,13 +18,12 @@ import psutil
 import pytest
 
 from shardmill_workers.pipeline.areas import matches
-from tests.crash.workloads import KINDS, SEED, Workload
+from tests.crash.workloads import KILLS, KINDS, SEED, Workload
 from tests.pipeline.trees import assert_holds
 from tests.support.daemon import PATIENCE_SECONDS, Daemon, wait_until
 from tests.support.files import read_tree, write_tree
 from tests.support.jobs import has_ended, shardmill
 
-KILLS = int(os.environ.get("SHARDMILL_KILLS", "6"))
 VICTIMS = ("everyone", "the parent", "everyone", "a worker", "everyone", "SIGTERM")
 
 

@@ -8,7 +8,7 @@ import pytest
 from shardmill_workers.engines.process import ProcessEngine
 from shardmill_workers.errors import StorageError
 from shardmill_workers.sizes import MIB
-from tests.crash.workloads import KINDS, SEED
+from tests.crash.workloads import KILLS, KINDS, SEED
 from tests.support import services
 from tests.support.files import read_tree, upload, write_tree
 from tests.support.jobs import in_loop, run, shardmill, start, stop, until
@@ -23,7 +23,7 @@ def reached_through(running, service, timeout):
     return services.environment(service.variables(running.port) | patience)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS if KILLS >= 100 else KINDS[:3])
 def test_a_job_ends_right_on_a_bad_network(s3_service, minio_url, workloads, kind):
     work = workloads(kind)
     remote = work.moved_to(upload(work.folder, f"{minio_url}/in"))

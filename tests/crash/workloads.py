@@ -4,7 +4,6 @@ import json
 import os
 import random
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -13,9 +12,9 @@ from tests.support.datasets import write_flat
 from tests.support.files import read_tree
 from tests.support.jobs import shardmill
 
-CHECKPOINTS = Path(__file__).parents[1] / "data"
+KILLS = int(os.environ.get("SHARDMILL_KILLS", "6"))
 SEED = os.environ.get("SHARDMILL_KILL_SEED", "0")
-KINDS = ("analyze", "preprocess", "merge")
+KINDS = ("universal", "preprocess", "analyze", "zero", "merge", "safetensors")
 
 
 @dataclass
@@ -80,6 +79,17 @@ def _corpus(folder):
     return Workload("preprocess", [f"{folder}/text.jsonl"], options)
 
 
+def _conversion(target, folder):
+    """Large enough for several tasks, and for an upload in parts."""
+    from tests.support.synthetic import random_state, write_zero
+
+    shapes = {"embedding": (4200, 1000), **{f"layer{n}": (300, 100 + n) for n in range(6)}}
+    source = write_zero(folder / "global_step7", random_state(shapes), [list(shapes)], dp=2)
+    options = {"zero": {"dp": 3}, "safetensors": {"max_shard_size": "300KB"}}.get(target, {})
+    markers = ("*/shardmill.json", "*/optimizer_state.pt", "*_model_states.pt", "*.index.json")
+    return Workload("convert", [str(source)], {"format": target, **options}, markers)
+
+
 def make_workload(name, folder):
     folder.mkdir(parents=True)
     if name == "analyze":
@@ -89,4 +99,4 @@ def make_workload(name, folder):
         )
     if name == "merge":
         return Workload(name, [_dataset(folder / f"d{n}", n) for n in range(2)], {})
-    return _corpus(folder)
+    return _corpus(folder) if name == "preprocess" else _conversion(name, folder)

@@ -14,7 +14,7 @@ from shardmill_workers.engines.process import ProcessEngine
 from tests.engines.conformance import *  # noqa: F403
 from tests.engines.conformance import FILES, add, run_one
 from tests.support.files import read_tree
-from tests.support.jobs import has_ended, start, until
+from tests.support.jobs import has_ended, in_loop, start, until
 
 PARENT = """
 import asyncio, sys, threading
@@ -70,6 +70,13 @@ def test_a_worker_that_died_while_idle_costs_no_attempt(engine, wait):
     pid = wait(run_one(engine, own_pid)).result
     os.kill(pid, signal.SIGKILL)
     assert wait(run_one(engine, own_pid)).result != pid
+
+
+@in_loop
+async def test_workers_can_yield_the_cpu_to_their_parent():
+    async with ProcessEngine(1, niceness=3) as nice:
+        pid = (await run_one(nice, own_pid)).result
+        assert psutil.Process(pid).nice() == min(psutil.Process().nice() + 3, 19)
 
 
 def test_a_result_that_cannot_be_sent_is_an_error_and_no_hang(engine, wait):

@@ -5,13 +5,17 @@ from shardmill_workers.errors import UsageError
 
 
 def create_engine(
-    name: str = "process", workers: int | None = None, ray_address: str | None = None
+    name: str = "process",
+    workers: int | None = None,
+    ray_address: str | None = None,
+    *,
+    niceness: int = 0,
 ) -> Engine:
-    """Return an engine that starts on entering `async with`."""
+    """Return an engine that starts on entering `async with`. Ray ignores `niceness`."""
     if name == "process":
         from shardmill_workers.engines.process import ProcessEngine
 
-        return ProcessEngine(workers)
+        return ProcessEngine(workers, niceness=niceness)
     if name == "ray":
         from shardmill_workers.engines.ray_engine import RayEngine
 

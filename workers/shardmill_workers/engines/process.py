@@ -1,6 +1,7 @@
 """A pool of worker processes, in which a dead worker is replaced alone."""
 
 import asyncio
+import os
 import time
 from contextlib import suppress
 from typing import Self
@@ -22,15 +23,18 @@ class ProcessEngine(Engine):
 
     With `fork`, they are always forked, and so see objects that cannot be pickled. The thread
     that enters the engine must live until it leaves: the kernel ends the workers with it.
+    `niceness` lowers their share of the CPU, so that a server still answers quickly.
     """
 
-    def __init__(self, workers: int | None = None, *, fork: bool = False) -> None:
+    def __init__(
+        self, workers: int | None = None, *, fork: bool = False, niceness: int = 0
+    ) -> None:
         if workers is not None and workers < 1:
             raise UsageError("--workers must be at least 1", "workers")
         self.workers = workers or default_workers()
         room = usable_memory() // WORKER_BYTES - self.workers
         self._slots = FairSlots(self.workers, min(max(room, 1), MOST_SPARE_WORKERS))
-        self._always_forks = fork
+        self._always_forks, self._niceness = fork, niceness
         self._all: set[WorkerHandle] = set()
         self._idle: list[WorkerHandle] = []
         self._upkeep: asyncio.TimerHandle | None = None
@@ -69,6 +73,10 @@ class ProcessEngine(Engine):
             raise ShardmillError(
                 f"cannot start a worker: {error.strerror}; use fewer --workers, or raise ulimit"
             ) from error
+        if self._niceness:
+            with suppress(OSError):
+                own = os.getpriority(os.PRIO_PROCESS, 0)
+                os.setpriority(os.PRIO_PROCESS, worker.pid, own + self._niceness)
         self._all.add(worker)
         worker.ended.add_done_callback(lambda _: self._all.discard(worker))
         return worker

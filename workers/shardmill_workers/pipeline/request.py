@@ -30,7 +30,7 @@ class JobRequest(ABC):
     """The fields that hold a location, a list of them, or None."""
 
     planner_modules: ClassVar[tuple[str, ...]] = ()
-    """What `preload` imports. They must start no thread, so numpy cannot be among them."""
+    """What `preload` imports. They must start no thread, which would rule forking out."""
 
     def preload(self) -> None:
         """Call before a pool starts for this job alone: forked workers then share the imports."""

@@ -15,6 +15,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, CredentialRetrievalError
 
 from shardmill_workers.errors import StorageError
+from shardmill_workers.storage.blob_clients import s3_endpoint_variable
 from shardmill_workers.storage.blob_errors import redacted
 
 _ASK_AGAIN = timedelta(minutes=1)
@@ -73,7 +74,7 @@ def _region_and_endpoint(session: Any) -> dict[str, str]:
     services = session.full_config.get("services", {}).get(profile.get("services"), {})
     config = {
         "region": _from_environment("AWS_REGION", "AWS_DEFAULT_REGION") or profile.get("region"),
-        "endpoint": _from_environment("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+        "endpoint": s3_endpoint_variable()
         or services.get("s3", {}).get("endpoint_url")
         or profile.get("endpoint_url"),
     }

@@ -17,6 +17,7 @@ _PREFIXES = {"s3": "AWS", "az": "AZURE", "gs": "GOOGLE"}
 _CLIENT_OPTIONS = ("allow_invalid_certificates", "proxy_url", "proxy_excludes", "user_agent")
 _ENDPOINT_NAME = re.compile(r"(ENDPOINT_URL(_S3)?|^(AWS|AZURE_STORAGE)_ENDPOINT|^GOOGLE_BASE_URL)$")
 _KEY_NAME = re.compile(r"^AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|(DEFAULT_)?REGION)$")
+_TLS_OR_LOOPBACK = r"https://|http://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?(/|$)"
 _CONNECTION_STRING_FIELDS = {
     "AccountName": "account_name",
     "AccountKey": "account_key",
@@ -44,9 +45,22 @@ def store_settings(scheme: str) -> dict[str, Any]:
     if scheme != "s3":
         return {"config": _azure_config()} if scheme == "az" else {}
     settings = _s3_settings()
-    if endpoint := settings.get("config", {}).get("endpoint"):
+    config = settings.setdefault("config", {})
+    if endpoint := config.get("endpoint") or s3_endpoint_variable():
         _require_sendable("the AWS profile's ENDPOINT_URL", endpoint)
+    if not _any_set("AWS_UNSIGNED_PAYLOAD") and _keeps_bytes_intact(endpoint):
+        config["unsigned_payload"] = True
     return settings
+
+
+def s3_endpoint_variable() -> str | None:
+    names = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+    return next(filter(None, map(os.environ.get, names)), None)
+
+
+def _keeps_bytes_intact(endpoint: str | None) -> bool:
+    """Whether a body needs no SHA-256, which costs both ends more than moving it does."""
+    return endpoint is None or re.match(_TLS_OR_LOOPBACK, endpoint) is not None
 
 
 def _require_sendable(name: str, value: str) -> None:
