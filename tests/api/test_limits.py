@@ -33,6 +33,12 @@ def test_a_large_body_is_refused_with_or_without_a_length(daemon):
     assert daemon.http.post("/v1/jobs", content=chunks, headers=headers).status_code == 413
 
 
+def test_endless_headers_are_cut_off(daemon):
+    with socket.create_connection(("127.0.0.1", daemon.port), PATIENCE_SECONDS) as connection:
+        connection.sendall(b"GET /healthz HTTP/1.1\r\nX: " + b"a" * 20_000)
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
+
+
 def test_a_full_queue_answers_429_and_the_sdk_waits_its_turn(daemon):
     refused = 'shardmill_http_requests_total{method="POST",route="/v1/jobs",status="429"}'
     hold(daemon, "running", "queue.gate")

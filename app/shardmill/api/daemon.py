@@ -7,6 +7,7 @@ import resource
 import signal
 import socket
 import ssl
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 
@@ -34,6 +35,7 @@ from shardmill_workers.errors import ShardmillError, UsageError
 from shardmill_workers.sizes import parse_size
 
 _OPEN_FILES = 65_536
+_WORKER_NICENESS = 10  # workers fill every core, and answers must not queue behind them
 
 
 class _Server(uvicorn.Server):
@@ -107,7 +109,9 @@ class _Daemon:
         host, port = listener.getsockname()[:2]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         async with AsyncExitStack() as parts:
-            engine = create_engine(settings.engine, settings.workers, settings.ray_address)
+            engine = create_engine(
+                settings.engine, settings.workers, settings.ray_address, niceness=_WORKER_NICENESS
+            )
             await parts.enter_async_context(engine)
             await parts.enter_async_context(database)
             # Holding this address proves that an earlier daemon of the same name is gone.
@@ -130,6 +134,8 @@ class _Daemon:
             serving.add_done_callback(lambda _: stopping.set())
             # A full collection over all that was imported would stall requests for 100 ms.
             gc.freeze()
+            # A request passes the interpreter's lock between threads several times.
+            sys.setswitchinterval(0.001)
             log.info("jobs are kept in %s, and may use %s", database.name, ", ".join(roots))
             self._warn_of_exposure(is_loopback(host))
             url = f"{'https' if settings.tls_cert else 'http'}://{address}"
@@ -158,6 +164,7 @@ class _Daemon:
         config = uvicorn.Config(
             create_app(service, Policy(self._tokens, hosts), self._most_body_bytes),
             lifespan="off",
+            http="h11",  # httptools would take headers of any size
             ws="none",
             log_config=None,
             server_header=False,

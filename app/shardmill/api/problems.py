@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
+import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -26,15 +28,22 @@ _STATUSES: dict[type[refusals.Refusal], int] = {
 _RETRY_SECONDS = 1
 
 
+def _encode(body: Any) -> bytes:
+    """All ASCII, so that no text in a job can drive the terminal of someone using curl."""
+    with suppress(UnicodeError):
+        if (quick := msgspec.json.encode(body)).isascii():
+            return quick
+    return json.dumps(plain(body), separators=(",", ":")).encode()
+
+
 def answer(
     body: Any,
     status: int = 200,
     headers: Mapping[str, str] | None = None,
     media_type: str = "application/json",
 ) -> Response:
-    # All ASCII, so that no text in a job can drive the terminal of someone using curl.
-    content = json.dumps(body, separators=(",", ":")) + "\n"
-    return Response(content, status, {"Cache-Control": "no-store", **(headers or {})}, media_type)
+    headers = {"Cache-Control": "no-store", **(headers or {})}
+    return Response(_encode(body) + b"\n", status, headers, media_type)
 
 
 def problem(
@@ -51,7 +60,7 @@ def problem(
         "errors": [{"field": field, "detail": text} for field, text in errors],
     }
     retry = {"Retry-After": str(_RETRY_SECONDS)} if status in (429, 503) else {}
-    return answer(plain(body), status, {**retry, **(headers or {})}, PROBLEM_JSON)
+    return answer(body, status, {**retry, **(headers or {})}, PROBLEM_JSON)
 
 
 async def _explain(_request: Request, error: Exception) -> Response:

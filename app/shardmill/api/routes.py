@@ -115,8 +115,8 @@ async def submit_job(
 @router.get("/v1/jobs", response_model=JobPage, responses=_refusals(422), tags=["jobs"])
 async def list_jobs(
     request: Request,
-    state: Annotated[list[State], Query(default_factory=list, description="Any of these.")],
-    kind: Annotated[list[Kind], Query(default_factory=list, description="Any of these.")],
+    state: Annotated[list[State] | None, Query(description="Any of these.")] = None,
+    kind: Annotated[list[Kind] | None, Query(description="Any of these.")] = None,
     limit: Annotated[int, Query(ge=1, le=LARGEST_PAGE, description="Jobs on a page.")] = 50,
     cursor: Annotated[
         str | None, Query(pattern="^[0-9]{1,18}$", description="A page's `next_cursor`.")
@@ -124,7 +124,7 @@ async def list_jobs(
 ) -> Response:
     """List jobs, the newest first, without their results."""
     before = None if cursor is None else int(cursor)
-    records, following = await _service(request).page(state, kind, before, limit)
+    records, following = await _service(request).page(state or (), kind or (), before, limit)
     next_cursor = None if following is None else str(following)
     return answer({"jobs": list(map(summary, records)), "next_cursor": next_cursor})
 

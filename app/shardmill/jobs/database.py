@@ -1,14 +1,17 @@
 """Connections to SQLite or PostgreSQL, and all that differs between the two."""
 
 import asyncio
+import json
 import os
 import sqlite3
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
+import msgspec
 import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
@@ -16,11 +19,13 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 
+from shardmill.jobs.record import Record
 from shardmill.jobs.refusals import StoreUnavailableError
 from shardmill.jobs.state_folder import SqliteFile
 from shardmill_workers.errors import ShardmillError, UsageError
 
 _DATABASE_ERRORS = (sa.exc.DBAPIError, sa.exc.TimeoutError, sqlite3.Error, OSError)
+_READERS = 2
 
 # The time-out frees the lock of a daemon that stalls while it holds it.
 _TAKE_POSTGRES_LOCK = (
@@ -33,9 +38,16 @@ class Database:
     """Outside `exclusive` each statement commits alone, so a stalled daemon holds no row."""
 
     def __init__(
-        self, engine: AsyncEngine, name: str, driver_errors: tuple[type[Exception], ...] = ()
+        self,
+        engine: AsyncEngine,
+        name: str,
+        driver_errors: tuple[type[Exception], ...] = (),
+        reader: sa.Engine | None = None,
     ) -> None:
         self._engine = engine
+        self._reader = reader
+        # Not the loop's own threads, which jobs may fill with slow calls to a file system.
+        self._reader_threads = ThreadPoolExecutor(_READERS, "database")
         self._errors: tuple[type[Exception], ...] = (*_DATABASE_ERRORS, *driver_errors)
         self.name = name
         """Holds no credentials."""
@@ -61,18 +73,45 @@ class Database:
                     )
                 await connection.run_sync(self._migrate)
         except BaseException:
-            await self._engine.dispose()
+            await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *error: object) -> None:
+        self._reader_threads.shutdown(cancel_futures=True)
+        if self._reader is not None:
+            self._reader.dispose()
         await self._engine.dispose()
+
+    async def fetch(self, query: sa.Executable, **parameters: Any) -> list[Record]:
+        """With a `reader` this takes one hop to a thread, where aiosqlite takes seven."""
+
+        def run(connection: sa.Connection) -> list[Record]:
+            result = connection.execute(query, parameters)
+            names = list(result.keys())
+            return [dict(zip(names, row, strict=True)) for row in result.all()]
+
+        def connect_and_run(reader: sa.Engine) -> list[Record]:
+            with reader.connect() as connection:
+                return run(connection)
+
+        if self._reader is None:
+            async with self.reading() as connection:
+                return await connection.run_sync(run)
+        with self._explained():
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._reader_threads, connect_and_run, self._reader)
 
     @asynccontextmanager
     async def reading(self) -> AsyncIterator[AsyncConnection]:
-        try:
+        with self._explained():
             async with self._engine.connect() as connection:
                 yield connection
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except self._errors as error:
             cause = getattr(error, "orig", None) or error
             raise StoreUnavailableError(
@@ -110,6 +149,20 @@ class Database:
         command.upgrade(config, "head")
 
 
+def _decode(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:  # it takes no lone surrogate, which a file name may hold
+        return json.loads(text)
+
+
+_EVERY_ENGINE: dict[str, Any] = {
+    "isolation_level": "AUTOCOMMIT",
+    "json_deserializer": _decode,
+    "max_overflow": 0,
+}
+
+
 def sqlite_database(file: SqliteFile) -> Database:
     if sqlite3.sqlite_version_info < (3, 35):
         raise ShardmillError(
@@ -127,10 +180,9 @@ def sqlite_database(file: SqliteFile) -> Database:
     engine = create_async_engine(
         "sqlite+aiosqlite://",
         async_creator=connect,
-        isolation_level="AUTOCOMMIT",
         poolclass=sa.AsyncAdaptedQueuePool,
-        pool_size=4 if file.wal else 1,  # without WAL, readers and a writer shut each other out
-        max_overflow=0,
+        pool_size=1,
+        **_EVERY_ENGINE,
     )
 
     @sa.event.listens_for(engine.sync_engine, "connect")
@@ -142,7 +194,16 @@ def sqlite_database(file: SqliteFile) -> Database:
         cursor.execute("PRAGMA synchronous = FULL")
         cursor.close()
 
-    return Database(engine, file.path)
+    if not file.wal:  # a reader and the writer would shut each other out
+        return Database(engine, file.path)
+    reader = sa.create_engine(
+        "sqlite://",
+        creator=lambda: sqlite3.connect(file.path, timeout=30, check_same_thread=False),
+        poolclass=sa.QueuePool,
+        pool_size=_READERS,
+        **_EVERY_ENGINE,
+    )
+    return Database(engine, file.path, reader=reader)
 
 
 def postgres_database(url: str) -> Database:
@@ -171,11 +232,10 @@ def postgres_database(url: str) -> Database:
     engine = create_async_engine(
         "postgresql+asyncpg://",
         async_creator=connect,
-        isolation_level="AUTOCOMMIT",
         pool_size=10,
-        max_overflow=0,
         pool_timeout=10,
         pool_pre_ping=True,
+        **_EVERY_ENGINE,
     )
     name = f"{parsed.host or 'localhost'}:{parsed.port or 5432}/{parsed.database or ''}"
     return Database(engine, name, (asyncpg.PostgresError, asyncpg.InterfaceError))

@@ -59,8 +59,7 @@ class Leases:
             jobs.c.crashes < SUSPECT_CRASHES,
             (jobs.c.priority > priority) | ((jobs.c.priority == priority) & _NEW),
         )
-        async with self._database.reading() as connection:
-            return await connection.scalar(query.limit(1)) is not None
+        return bool(await self._database.fetch(query.limit(1)))
 
     async def renew(self, claim: Record, **columns: Any) -> Record | None:
         """Extend the lease. Returns `cancel_requested`, or None if the job is no longer ours."""

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 from shardmill.client.errors import APIError, DaemonUnreachableError
@@ -18,6 +19,12 @@ Record = dict[str, Any]
 
 ACTIVE = ("queued", "running")
 MOST_SAMPLES = 120
+
+_TIMES = ("created_at", "started_at", "finished_at")
+SUMMARY_COLUMNS = (
+    *("id", "kind", "state", "priority", "request", "progress"),
+    *("warnings", "error", "attempts", "cancel_requested", *_TIMES),
+)
 
 ERROR_PREFIX = "urn:shardmill:"
 INVALID_REQUEST = ERROR_PREFIX + "invalid-request"
@@ -139,6 +146,7 @@ class LiveFields:
         }
 
 
+@lru_cache(maxsize=2048)  # every dashboard polls the same page
 def _timestamp(seconds: float | None) -> str | None:
     if seconds is None:
         return None
@@ -148,16 +156,12 @@ def _timestamp(seconds: float | None) -> str | None:
 
 def summary(record: Mapping[str, Any]) -> dict[str, Any]:
     """A job as lists show it."""
-    progress = record["progress"]
-    if record["state"] != "running":
-        progress = {**progress, "rate": 0.0, "eta_seconds": None}
-    return {
-        **{name: record[name] for name in ("id", "kind", "state", "priority")},
-        "request": plain(record["request"]),
-        "progress": progress,
-        **{name: record[name] for name in ("warnings", "error", "attempts", "cancel_requested")},
-        **{name: _timestamp(record[name]) for name in ("created_at", "started_at", "finished_at")},
-    }
+    job = {name: record[name] for name in SUMMARY_COLUMNS}
+    for name in _TIMES:
+        job[name] = _timestamp(job[name])
+    if job["state"] != "running":
+        job["progress"] = {**job["progress"], "rate": 0.0, "eta_seconds": None}
+    return job
 
 
 def document(record: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from urllib.parse import quote
 
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from shardmill.jobs.database import Database
-from shardmill.jobs.record import ACTIVE, Record, not_started
+from shardmill.jobs.record import ACTIVE, SUMMARY_COLUMNS, Record, not_started
 from shardmill.jobs.refusals import BusyError, ConflictError, InvalidError, NoSuchJobError
 from shardmill.jobs.tables import jobs
 
-_SUMMARY_COLUMNS = [c for c in jobs.c if c.name not in ("phases", "throughput", "result")]
+_NEWEST = (1 << 63) - 1
 _BY_ID = sa.select(jobs).where(jobs.c.id == sa.bindparam("job_id"))
 _EXPIRY_BATCH = 500
 
@@ -24,6 +25,16 @@ def change(*conditions: sa.ColumnElement[bool]) -> sa.Update:
 async def first(connection: AsyncConnection, statement: sa.Executable) -> Record | None:
     row = (await connection.execute(statement)).mappings().first()
     return None if row is None else dict(row)
+
+
+@lru_cache(maxsize=64)  # building a query costs more than running it
+def _page_query(states: frozenset[str], kinds: frozenset[str]) -> sa.Executable:
+    query = sa.select(jobs.c.seq, *jobs.c[SUMMARY_COLUMNS])
+    for column, wanted in ((jobs.c.state, states), (jobs.c.kind, kinds)):
+        if wanted:
+            query = query.where(column.in_([sa.literal(each) for each in sorted(wanted)]))
+    query = query.where(jobs.c.seq < sa.bindparam("before"))
+    return query.order_by(jobs.c.seq.desc()).limit(sa.bindparam("limit", type_=sa.Integer))
 
 
 def _output_key(location: str | None) -> str | None:
@@ -76,40 +87,28 @@ class JobStore:
             raise BusyError(f"the queue is full ({self._most_queued:,} jobs); try again later")
 
     async def get(self, job_id: str) -> Record:
-        async with self._database.reading() as connection:
-            row = (await connection.execute(_BY_ID, {"job_id": job_id})).mappings().first()
-        if row is None:
-            raise NoSuchJobError(job_id)
-        return dict(row)
+        if found := await self._database.fetch(_BY_ID, job_id=job_id):
+            return found[0]
+        raise NoSuchJobError(job_id)
 
     async def page(
         self, states: Sequence[str], kinds: Sequence[str], before: int | None, limit: int
     ) -> list[Record]:
         """The newest jobs whose `seq` is below `before`, without their large columns."""
-        query = sa.select(*_SUMMARY_COLUMNS).order_by(jobs.c.seq.desc()).limit(limit)
-        for column, wanted in ((jobs.c.state, states), (jobs.c.kind, kinds)):
-            if wanted:
-                query = query.where(column.in_(set(wanted)))
-        if before is not None:
-            query = query.where(jobs.c.seq < before)
-        async with self._database.reading() as connection:
-            result = await connection.execute(query)
-            names = list(result.keys())
-            return [dict(zip(names, row, strict=True)) for row in result]
+        query = _page_query(frozenset(states), frozenset(kinds))
+        before = _NEWEST if before is None else before
+        return await self._database.fetch(query, before=before, limit=limit)
 
     async def revisions(self, job_ids: Collection[str]) -> dict[str, int]:
         query = sa.select(jobs.c.id, jobs.c.revision).where(jobs.c.id.in_(job_ids))
-        async with self._database.reading() as connection:
-            return {row.id: row.revision for row in await connection.execute(query)}
+        return {row["id"]: row["revision"] for row in await self._database.fetch(query)}
 
     async def counts(self) -> dict[str, int]:
         query = sa.select(jobs.c.state, sa.func.count().label("jobs")).group_by(jobs.c.state)
-        async with self._database.reading() as connection:
-            return {row.state: row.jobs for row in await connection.execute(query)}
+        return {row["state"]: row["jobs"] for row in await self._database.fetch(query)}
 
     async def check(self) -> None:
-        async with self._database.reading() as connection:
-            await connection.execute(sa.select(jobs.c.seq).limit(1))
+        await self._database.fetch(sa.select(jobs.c.seq).limit(1))
 
     async def request_cancel(self, job_id: str) -> Record | None:
         """A job that never started ends here. Any other may have left files, so a daemon ends it.
