@@ -274,3 +274,16 @@ def test_tokens_and_a_daemon_that_goes_away(page, tmp_path):
         expect(page.get_by_role("heading", level=1)).to_contain_text("failed")
         daemon.start()
         expect(away).to_have_count(0)
+
+
+def test_it_works_below_a_proxys_prefix(page, daemon):
+    def strip_prefix(route):
+        assert route.request.url.startswith(f"{daemon.url}/mill/")
+        route.fulfill(response=route.fetch(url=route.request.url.replace("/mill/", "/", 1)))
+
+    job = daemon.run("scripted", destination="proxied")
+    page.route("**/*", strip_prefix)
+    page.goto("/mill/")
+    row(page, job).get_by_role("link").click()
+    expect(page.locator("pre")).to_contain_text(f"{daemon.url}/mill/v1/jobs")
+    page.unroute_all(behavior="ignoreErrors")

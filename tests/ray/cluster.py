@@ -40,6 +40,10 @@ class RayCluster:
     def raylet(node):
         return psutil.Process(node.all_processes["raylet"][0].process.pid)
 
+    @staticmethod
+    def process_ids(node):
+        return [info.process.pid for infos in node.all_processes.values() for info in infos]
+
     def kill(self, node):
         """As a power cut would: the node's workers get no chance to say anything."""
         raylet = self.raylet(node)
@@ -47,9 +51,6 @@ class RayCluster:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         self._cluster.remove_node(node, allow_graceful=False)
-
-    def drain(self, node):
-        self._cluster.remove_node(node, allow_graceful=True)
 
     def shut_down(self):
         for node in list(self._cluster.worker_nodes):

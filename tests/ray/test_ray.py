@@ -26,7 +26,15 @@ def test_in_isolation(cases, tmp_path):
         pytest.skip("ray is not installed")
     if not can_isolate():
         pytest.skip("cannot make a network namespace (needs unshare, ip, and the right to)")
-    options = ["-q", "-rs", "-p", "no:cacheprovider", "--basetemp", tmp_path / "cases"]
+    options = [
+        "-q",
+        "-rs",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        "--basetemp",
+        tmp_path / "cases",
+    ]
     with isolated([sys.executable, "-m", "pytest", *options, cases]) as arguments:
         done = subprocess.run(**arguments, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-5_000:]

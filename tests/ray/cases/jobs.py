@@ -29,6 +29,7 @@ from shardmill_workers.pipeline.runner import JobControl, run_job
 from tests.ray.cluster import ray_cluster
 from tests.ray.isolation import REPOSITORY
 from tests.support import services
+from tests.support.daemon import Daemon, wait_until
 from tests.support.datasets import random_sequences, write_dataset
 from tests.support.files import read_tree, upload
 from tests.support.proxy import proxy
@@ -159,6 +160,25 @@ def test_a_job_ends_right_when_a_node_is_killed_as_it_writes(site, name):
     assert_same_as_on_the_pool(site, name)
     (victim,) = killed
     site.nodes = [node for node in site.nodes if node is not victim] + [site.add_node()]
+
+
+def test_the_daemon_runs_and_cancels_jobs_on_the_cluster(site, tmp_path):
+    _, expected, _ = site.run("universal", site.pool)
+    out, source = site.s3.new_bucket(), SOURCE.format(inputs=site.inputs)
+    flags = ["--engine", "ray", "--ray-address", site.cluster.address]
+    with Daemon(tmp_path, *flags, "--root", site.inputs, "--root", out) as daemon:
+        for node in site.nodes:
+            node.line.faults.clear()
+            node.line.behaviour.script = lambda line: "stall" if line.startswith("PUT") else None
+        job = daemon.client.submit("convert", source=source, destination=f"{out}/tag")
+        wait_until(lambda: any(node.line.faults for node in site.nodes), "a node to write")
+        daemon.client.cancel(job)
+        assert daemon.client.wait(job).state == "cancelled"
+        assert not read_tree(out)
+        for node in site.nodes:
+            node.line.behaviour.script = None
+        assert daemon.client.wait(daemon.client.retry(job)).state == "succeeded"
+        assert read_tree(out) == expected
 
 
 def test_a_folder_that_the_nodes_do_not_share_is_refused(site, tmp_path):
