@@ -98,6 +98,7 @@ async def plan_conversion(request: ConvertRequest) -> Plan:
             owns,
             pointers,
             transfer.size,
+            clears_first=True,
         ),
         fingerprint=fingerprint((origin, request.is_drop_in), source.reader.opened),
         warnings=(*source.warnings, *product.warnings),

@@ -106,6 +106,9 @@ class BlobSite(Site):
                 raise StorageError(
                     f"{self.folder} is a file, not a folder; remove it or choose another name"
                 )
+        elif self.destination.clears_first and not resumed:
+            await self._delete(list(owned))
+            self._old = {}
         self.old_markers = tuple(self._at(name) for name in self._old if self._is_marker(name))
         self._listed = self._earlier_owner_seen_at = None
         return {"old": self._old}

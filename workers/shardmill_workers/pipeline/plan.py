@@ -57,6 +57,9 @@ class Destination:
     """Locations outside `folder`, with the text to put in each once the output is whole."""
     expected_bytes: int = 0
     """The space that the output and scratch files need at least."""
+    clears_first: bool = False
+    """On a blob store, remove an old output before any task. For one that may have other markers
+    than the new, and so would look whole while its files are replaced."""
 
 
 @dataclass(frozen=True)
