@@ -76,6 +76,18 @@ def test_padding_over_the_last_three_of_768_ranks(old_padding, tmp_path):
     assert [rank["padding"] for rank in inspect(tag)["ranks"][-4:]] == [0, 328, 348, 348]
 
 
+@pytest.mark.parametrize("format", ["universal", "safetensors"])
+def test_tiny_pieces_on_many_ranks(format, tmp_path):
+    shapes = {f"p{size}": (size,) for size in range(1, 400, 7)}
+    state = random_state(shapes)
+    tag = write_zero(tmp_path / "tag", state, [list(shapes)], 37, stage=3)
+    convert(tag, tmp_path / "out", format=format)
+    if format == "universal":
+        assert_same_bits(read_universal(tmp_path / "out"), state)
+    else:
+        assert_same_bits(read_weights(tmp_path / "out"), {n: state[n, "fp32"] for n in shapes})
+
+
 def test_a_step_kept_in_the_group_carries_over(tmp_path):
     tag = write_zero(tmp_path / "tag", random_state({"w": (5,)}), [["w"]], 2, step_in_group=True)
     convert(tag, tmp_path / "out")

@@ -24,7 +24,7 @@ from shardmill_workers.transfer.content import Constant, Content, Entry, Slice, 
 FILES_AT_ONCE = 32
 _HEAD_BYTES = 16 * KIB
 _SCALAR_BYTES = 8
-_MOST_SCALARS = 4096
+_MOST_SCALARS = 65_536
 _MOST_STRIDED_BYTES = 4 * GIB
 _ENTRY_BITS = 24
 _SHARED_PICKLES = 16  # they differ only by the device that they name

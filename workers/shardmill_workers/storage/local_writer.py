@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Sequence
 
-from aiofiles.ospath import wrap as in_thread
+from aiofiles.base import wrap as in_thread
 
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage.base import Buffer, Writer

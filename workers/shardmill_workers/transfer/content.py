@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ PART_BYTES = MIB
 
 Notes = set[tuple[str, str]]
 """What was noticed on the way: a kind of finding, and the name that it concerns."""
+Place = tuple[int, int]
+"""Orders reads as they lie in the source: an entry's number, and an offset in it."""
 
 
 class Entry(NamedTuple):
@@ -41,6 +43,27 @@ class Run:
         self.start = start
         self.length = length
 
+    @property
+    def place(self) -> Place:
+        return self.entry.number, self.start
+
+
+@dataclass(slots=True, eq=False)
+class Comb:
+    """A part that is cut from the same short stretch of many stripes, joined.
+
+    Fetching reads all neighbouring combs as one table, so that tiny pieces cost no step each.
+    """
+
+    stripes: Sequence["Content"]
+    offset: int
+    piece: int
+    start: int
+    length: int
+    place: Place
+    data: memoryview = field(init=False)
+    crc: int = field(init=False)
+
 
 class Derived:
     """A part that is computed from others, or from nothing."""
@@ -58,18 +81,19 @@ class Derived:
         self.compute = compute
 
 
-Part = Run | Derived
+Read = Run | Comb
+Part = Read | Derived
 
 
-def runs_of(part: Part) -> list[Run]:
-    if isinstance(part, Run):
+def reads_of(part: Part) -> list[Read]:
+    if not isinstance(part, Derived):
         return [part]
-    return [run for parts in part.inputs for inner in parts for run in runs_of(inner)]
+    return [read for parts in part.inputs for inner in parts for read in reads_of(inner)]
 
 
 def value_of(part: Part, notes: Notes) -> Buffer:
-    """The bytes of a part whose runs have been fetched."""
-    if isinstance(part, Run):
+    """The bytes of a part whose reads have been fetched."""
+    if not isinstance(part, Derived):
         return part.data
     inputs = ([value_of(inner, notes) for inner in parts] for parts in part.inputs)
     return part.compute([b[0] if len(b) == 1 else b"".join(b) for b in inputs], notes)
@@ -82,6 +106,11 @@ class Content(ABC):
     @abstractmethod
     def parts(self, start: int, stop: int) -> Iterator[Part]:
         """Yield non-empty parts that make up these bytes, in order."""
+
+    def place(self, offset: int) -> Place:
+        """Where the byte at `offset` is read from."""
+        parts = self.parts(offset, min(offset + 1, self.size))
+        return next((read.place for part in parts for read in reads_of(part)), (-1, 0))
 
     @property
     def spread(self) -> int:

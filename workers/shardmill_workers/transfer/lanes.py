@@ -18,7 +18,16 @@ from shardmill_workers.pipeline.plan import Advance, Staging
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import Buffer, Traits, Writer
 from shardmill_workers.transfer.checksums import ReadLog
-from shardmill_workers.transfer.content import Notes, Part, Run, overlaps, runs_of, value_of
+from shardmill_workers.transfer.content import (
+    Derived,
+    Notes,
+    Part,
+    Place,
+    Read,
+    overlaps,
+    reads_of,
+    value_of,
+)
 from shardmill_workers.transfer.fetching import fetch
 from shardmill_workers.transfer.outputs import Batch, Lane, Output
 
@@ -50,16 +59,16 @@ class _LaneState:
         waiting: list[tuple[int, Part | Patch | None]] = []
         place = None
         for index, part in self._parts():
-            runs = [] if part is None or isinstance(part, Patch) else runs_of(part)
-            if runs:
-                place = (runs[0].entry.number, runs[0].start)
+            reads = [] if part is None or isinstance(part, Patch) else reads_of(part)
+            if reads:
+                place = reads[0].place
             if place is None and len(waiting) < 4:
                 waiting.append((index, part))
                 continue
             for earlier in waiting:
                 yield place or (0, 0), self, *earlier, []
             waiting.clear()
-            yield place or (0, 0), self, index, part, runs
+            yield place or (0, 0), self, index, part, reads
         for earlier in waiting:
             yield (0, 0), self, *earlier, []
 
@@ -78,7 +87,7 @@ class _LaneState:
             return part.filled([self.crcs[index - back] for _, back in part.slots])
         data = value_of(part, notes)
         if self.has_checksums:
-            crc = part.crc if isinstance(part, Run) else crc32(data)
+            crc = crc32(data) if isinstance(part, Derived) else part.crc
             self.crcs[index] = crc32_combine(self.crcs.get(index, 0), crc, len(data))
         return data
 
@@ -89,8 +98,13 @@ class _LaneState:
                     yield [self.lane.output, index, start, stop - start, self.crcs[index]]
 
 
-_Step = tuple[tuple[int, int], _LaneState, int, Part | Patch | None, list[Run]]
-"""Its place in the source, its lane and segment, what it writes, and the runs that it needs."""
+_Step = tuple[Place, _LaneState, int, Part | Patch | None, list[Read]]
+"""Its place in the source, its lane and segment, what it writes, and the reads that it needs."""
+
+
+def _steps(states: Sequence[_LaneState], interleaved: bool) -> Iterable[_Step]:
+    streams = [state.steps() for state in states]
+    return heapq.merge(*streams, key=itemgetter(0)) if interleaved else chain(*streams)
 
 
 def _windows(steps: Iterable[_Step], window_bytes: int) -> Iterator[list[_Step]]:
@@ -98,11 +112,11 @@ def _windows(steps: Iterable[_Step], window_bytes: int) -> Iterator[list[_Step]]
     size = 0
     for step in steps:
         window.append(step)
-        _, _, _, part, runs = step
-        if isinstance(part, Run):
-            size += part.length
-        elif part is not None and not isinstance(part, Patch):
-            size += max(part.length, sum(run.length for run in runs))
+        _, _, _, part, reads = step
+        if isinstance(part, Derived):
+            size += max(part.length, sum(read.length for read in reads))
+        elif reads:
+            size += reads[0].length
         if size >= window_bytes or len(window) >= _MOST_WINDOW_STEPS:
             yield window
             window, size = [], 0
@@ -169,14 +183,13 @@ async def run_batch(
     source, staging = route.source, route.staging
     bounds = {number: outputs[number].bounds() for number in {lane.output for lane in batch.lanes}}
     states = [_LaneState(lane, outputs[lane.output], bounds[lane.output]) for lane in batch.lanes]
-    streams = [state.steps() for state in states]
-    steps = heapq.merge(*streams, key=itemgetter(0)) if batch.interleaved else chain(*streams)
+    steps = _steps(states, batch.interleaved)
     log = ReadLog(with_gaps=route.counts_gaps)
     notes: Notes = set()
     writers = _Writers(staging) if staging else None
 
     async def fetched(window: list[_Step]) -> list[_Step]:
-        await fetch([run for step in window for run in step[4]], log)
+        await fetch([read for step in window for read in step[4]], log)
         return window
 
     windows = read_ahead(fetched, _windows(steps, source.window_bytes), source.windows_ahead)

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import NamedTuple
 
 from shardmill_workers.formats.zip_writer import Patch
 from shardmill_workers.sizes import GIB, KIB, MIB
 from shardmill_workers.storage import Traits
-from shardmill_workers.transfer.content import Constant, Content, runs_of
+from shardmill_workers.transfer.content import Constant, Content
 
 Segment = Content | Patch
 
@@ -98,18 +98,12 @@ def _whole(number: int, output: Output) -> tuple[Lane, Content | None, int]:
     return Lane(number, 0, output.size), max(contents, key=lambda c: c.size, default=None), 0
 
 
-def _place_in_source(content: Content | None, offset: int) -> tuple[int, int]:
-    parts = islice(content.parts(offset, min(offset + 1, content.size)), 1) if content else ()
-    run = next((run for part in parts for run in runs_of(part)), None)
-    return (run.entry.number, run.start) if run else (-1, 0)
-
-
 def schedule(outputs: Sequence[Output], destination: Traits | None) -> Schedule:
     """Deal lanes that are neighbours in the source into the same task.
 
     Without a destination, the outputs are only read.
     """
-    total = sum(output.size for output in outputs)
+    total = sum(output.size + _FILE_COST_BYTES for output in outputs)
     task_bytes = min(max(total // _TASKS, _LEAST_TASK_BYTES), _MOST_TASK_BYTES)
     can_cut = destination is None or destination.writes_at_offsets
     placed, late_patches = [], {}
@@ -120,7 +114,7 @@ def schedule(outputs: Sequence[Output], destination: Traits | None) -> Schedule:
             late_patches[number] = late
         for lane, content, offset in lanes or [_whole(number, output)]:
             is_wide = content is not None and content.spread >= _WIDE_SPREAD
-            placed.append((is_wide, _place_in_source(content, offset), lane))
+            placed.append((is_wide, content.place(offset) if content else (-1, 0), lane))
 
     batches: list[Batch] = []
     cost = held = 0

@@ -4,7 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from shardmill_workers.transfer.content import Content, Part, Slice, overlaps
+from shardmill_workers.sizes import MIB
+from shardmill_workers.transfer.content import Comb, Content, Part, Slice, overlaps
+
+_FEWEST_COMB_STRIPES = 16
+_MOST_COMB_BYTES = 4 * MIB
+_TINY_PIECE_BYTES = 512
+
+
+def are_tiny(stripes: Sequence[Content], count: int) -> bool:
+    """Whether `count` pieces in each stripe would cost more to follow than to move."""
+    return len(stripes) >= _FEWEST_COMB_STRIPES and stripes[0].size < count * _TINY_PIECE_BYTES
 
 
 @dataclass(slots=True, eq=False)
@@ -15,8 +25,16 @@ class Gathered(Content):
     offset: int
     piece: int
     size: int
+    among_tiny: bool = False
+
+    @property
+    def _is_comb(self) -> bool:
+        return self.among_tiny and self.size <= _MOST_COMB_BYTES
 
     def parts(self, start: int, stop: int) -> Iterator[Part]:
+        if self._is_comb and stop - start > self.piece * (_FEWEST_COMB_STRIPES // 2):
+            yield Comb(self.stripes, self.offset, self.piece, start, stop - start, self.place(0))
+            return
         while start < stop:
             index, first = divmod(start, self.piece)
             last = min(self.piece, first + stop - start)
@@ -25,7 +43,7 @@ class Gathered(Content):
 
     @property
     def spread(self) -> int:
-        return len(self.stripes)
+        return 1 if self._is_comb else len(self.stripes)
 
 
 class Striping:

@@ -216,6 +216,12 @@ def _warn(checkpoint: Checkpoint) -> None:
         checkpoint.warnings.append(
             f"saved without CRCs, so damage to their data cannot be seen: {name_some(unchecked)}"
         )
+    first = checkpoint.shards[0].optimizer
+    if checkpoint.layout == "stage0" and any(p.weight.dtype.size < 4 for p in first.parameters()):
+        checkpoint.warnings.append(
+            "no fp32 master weights were found in this stage 0 checkpoint, so the weights are the "
+            "model's own 16-bit ones"
+        )
     taken, skipped = as_number(checkpoint.optimizer_step), checkpoint.metadata.get("skipped_steps")
     step = checkpoint.step
     is_known = type(taken) in (int, float) and type(skipped) is int

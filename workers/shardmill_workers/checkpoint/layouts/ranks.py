@@ -80,7 +80,8 @@ async def open_model_states(folder: TagFolder, reader: Reader, *, stage3: bool) 
             raise MissingFilesError(folder.location, names)
         return [present[mp] for mp in range(count)]
 
-    files = await reader.open_all(require(highest + 1))
+    # Under stage 0 they hold the optimizer, and so its steps.
+    files = await reader.open_all(require(highest + 1), scalars=not folder.optimizer_files)
     count = require_agreement(files, "mp_world_size", lambda file: file.tree.get("mp_world_size"))
     if count is not None and len(require(count)) != len(files):
         raise DamagedFileError(

@@ -19,7 +19,7 @@ from shardmill_workers.checkpoint.layouts.states import group_shapes, read_parti
 from shardmill_workers.checkpoint.tensors import Tensor
 from shardmill_workers.errors import DamagedFileError
 from shardmill_workers.formats.torch_pickle import Shape, as_shape
-from shardmill_workers.transfer.stripes import Gathered
+from shardmill_workers.transfer.stripes import Gathered, are_tiny
 
 WEIGHTS_KEY = "fp32_flat_groups"
 STATES_KEY = "optimizer_state_dict"
@@ -67,14 +67,14 @@ def _read_sub_group(
         optimizer.held[file.name] += share - padding
         optimizer.padding[file.name] += padding
     stripes = {state: [t.content for t in tensors] for state, tensors in found.tensors.items()}
+    is_tiny = are_tiny(stripes[WEIGHT], len(shapes))
     parameters, offset = [], 0
     for (name, shape), piece in zip(shapes.items(), pieces, strict=True):
         states = {}
         for state, tensors in found.tensors.items():
             width = tensors[0].dtype.size
-            content = Gathered(
-                stripes[state], offset * width, piece * width, math.prod(shape) * width
-            )
+            size = math.prod(shape) * width
+            content = Gathered(stripes[state], offset * width, piece * width, size, is_tiny)
             states[state] = Tensor(tensors[0].dtype, shape, content)
         parameters.append(Parameter(name, states, found.scalars, group=index))
         offset += piece

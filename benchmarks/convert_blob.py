@@ -1,0 +1,82 @@
+"""Conversion from MinIO to MinIO, beside a streamed copy and DeepSpeed's script.
+
+python -m benchmarks.convert_blob [direct] [latency] [batches]
+"""
+
+import asyncio
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+
+import obstore
+from obstore.store import from_url
+
+from benchmarks.convert import CONVERT, CPU
+from benchmarks.convert_support import trained
+from benchmarks.convert_support.blob_peers import copy
+from benchmarks.harness import Contender, compare, report, scratch_folder
+from tests.support import services
+from tests.support.proxy import proxy_process
+
+SUPPORT = "benchmarks.convert_support"
+LATENCY = 0.03
+
+
+def contenders(part: str, bucket: str, scratch: Path, env: dict[str, str]) -> list[Contender]:
+    tag, source, out = trained.gpt2(2), f"{bucket}/tag", f"{bucket}/out"
+
+    def checked_by(is_right: Callable[[Path, Path], bool]) -> Callable[[str], bool]:
+        def check(_stdout: str) -> bool:
+            (fetched := scratch / "fetched").mkdir()
+            asyncio.run(copy(out, fetched.as_uri()))
+            verdict, store = is_right(tag, fetched), from_url(out)
+            obstore.delete(store, [entry["path"] for entry in obstore.list(store).collect()])
+            shutil.rmtree(fetched)
+            return verdict
+
+        return check
+
+    converted = checked_by(trained.is_universal_of)
+    if part == "batches":
+        command = [sys.executable, "-m", f"{SUPPORT}.in_batches"]
+        arguments = ["convert", source, out, "--workers", 8]
+        return [
+            Contender(mode, [*command, mode, *arguments], converted, env=env)
+            for mode in ("flowing", "batches")
+        ]
+    peers = [sys.executable, "-m", f"{SUPPORT}.blob_peers"]
+    found = [
+        Contender(
+            "streamed copy", [*peers, "copy", source, out], checked_by(trained.is_copy_of), env=env
+        ),
+        Contender("shardmill", [*CONVERT, source, out], converted, env=env),
+    ]
+    today = Contender(
+        "download, ds_to_universal, upload", [*peers, "convert", source, out], converted, env=env
+    )
+    return [*found, today] if part == "direct" else found
+
+
+def main(parts: list[str]) -> None:
+    with services.hermetic_cloud(), scratch_folder() as scratch, services.minio(scratch) as minio:
+        # shardmill signs no bodies over TLS or loopback, so the peers are spared that too.
+        os.environ.update(minio.variables(), AWS_UNSIGNED_PAYLOAD="true", **CPU)
+        bucket = minio.new_bucket()
+        asyncio.run(copy(trained.gpt2(2).as_uri(), f"{bucket}/tag"))
+        for part in parts:
+            is_direct = part == "direct"
+            link = (
+                nullcontext(minio.port) if is_direct else proxy_process(minio.port, latency=LATENCY)
+            )
+            with link as port:
+                racing = contenders(part, bucket, scratch, minio.variables(port))
+                results = compare(racing, warm_up=part != "batches")
+            title = "MinIO to MinIO" if is_direct else f"With {LATENCY * 1000:.0f} ms a request"
+            report(title, results, racing[0].name)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ["direct", "latency", "batches"])

@@ -1,0 +1,65 @@
+"""Conversion of large, wide and many-tensored checkpoints, and planning a trillion parameters.
+
+python -m benchmarks.convert_scale [large] [wide] [planning]
+"""
+
+import json
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.convert import CONVERT
+from benchmarks.convert_support.patterned import hollow, is_universal_of, patterned
+from benchmarks.convert_support.trained import is_copy_of
+from benchmarks.harness import Contender, compare, report, scratch_folder
+
+MOST_OPEN_FILES = 256
+MOST_DATA_KIB = 300_000
+
+
+def capped(name: str, sizes: Sequence[int], tag: Path, out: Path) -> Contender:
+    command = shlex.join(map(str, [*CONVERT, tag, out]))
+    limits = f"ulimit -n {MOST_OPEN_FILES}; ulimit -d {MOST_DATA_KIB}"
+    return Contender(name, f"{limits}; {command}", lambda _: is_universal_of(sizes, out), [out])
+
+
+def large(out: Path) -> None:
+    sizes = [1_100_000_000, *[2_500_000] * 100]  # the first is 4.1 GiB
+    tag = patterned(sizes, 32)
+    copying = Contender("cp -r", ["cp", "-r", tag, out], lambda _: is_copy_of(tag, out), [out])
+    results = compare([copying, capped("shardmill", sizes, tag, out)], rounds=1, warm_up=False)
+    report("16.2 GB, with tensors of 4.1 GiB", results, "cp -r")
+    shutil.rmtree(tag)
+
+
+def wide(out: Path) -> None:
+    racing = []
+    for ranks, count in ((256, 5_000), (1024, 5_000), (256, 20_000), (1024, 20_000)):
+        sizes = [1024] * count
+        name = f"{ranks:,} ranks, {count:,} tensors"
+        racing.append(capped(name, sizes, patterned(sizes, ranks), out))
+    report("Stage 3, tensors of 4 KiB", compare(racing, rounds=1, warm_up=False), racing[0].name)
+
+
+def planning(scratch: Path) -> None:
+    # 5,000 blocks, each of a large matrix, a small one and two vectors.
+    sizes = [12_288 * 12_288, 12_288 * 4_096, 12_288, 12_288] * 5_000
+    tag = hollow(scratch / "trillion", sizes, 1024)
+
+    def check(stdout: str) -> bool:
+        print(f"\n{stdout}")
+        return json.loads(stdout)["bytes"] > 12 * sum(sizes) > 12e12
+
+    command = [sys.executable, "-m", "benchmarks.convert_support.plan_only", tag, scratch / "out"]
+    results = compare([Contender("plan", command, check)], rounds=1, warm_up=False)
+    report("Planning 1T parameters on 1,024 ranks, and counting the requests", results, "plan")
+
+
+if __name__ == "__main__":
+    with scratch_folder() as folder:
+        for part in sys.argv[1:] or ["large", "wide", "planning"]:
+            {"large": large, "wide": wide, "planning": planning}[part](
+                folder if part == "planning" else folder / "out"
+            )

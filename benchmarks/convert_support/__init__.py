@@ -1,0 +1,1 @@
+"""Inputs, checks and peers of the conversion benchmarks."""
