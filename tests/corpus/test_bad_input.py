@@ -110,7 +110,7 @@ def test_skipping_every_record_is_an_error_that_says_why(mill):
         ("a.zip", b"PK\x03\x04....", "zip archive"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.csv", b"id,text\n1,hello\n", "it is named .csv"),
-        ("a.dat", b"\x01\x02\x03\x04\x00\x00", "neither text"),
+        ("a.dat", b"\x01\x02\x03\x04\x00\x00", "NUL bytes"),
     ],
 )
 def test_other_kinds_of_file_are_not_tokenized_as_text(mill, name, content, reason):

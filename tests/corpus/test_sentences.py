@@ -1,8 +1,15 @@
 """`--split-sentences` and `--keep-newlines`."""
 
+import time
+
 import nltk.data
 import pytest
-from nltk.tokenize.punkt import PunktParameters, PunktTokenizer, save_punkt_params
+from nltk.tokenize.punkt import (
+    PunktParameters,
+    PunktSentenceTokenizer,
+    PunktTokenizer,
+    save_punkt_params,
+)
 
 from shardmill_workers.errors import ShardmillError
 from tests.corpus.samples import read_documents, shuffled
@@ -59,3 +66,19 @@ def test_an_installed_model_splits_as_nltk_does(mill, nltk_data):
     assert sentences(result) == [PunktTokenizer("german").tokenize(text)]
     assert sentences(result)[0][:2] == ["Das ist z.b. Mehl.", "Dr."]
     assert not result["warnings"]
+
+
+def test_a_long_document_may_take_longer_than_nltks_limit_for_one_pattern(mill, monkeypatch):
+    decide = PunktSentenceTokenizer.text_contains_sentbreak
+
+    def slowly(self, text):
+        deadline = time.process_time() + 0.2
+        while time.process_time() < deadline:
+            pass
+        return decide(self, text)
+
+    monkeypatch.setattr(pytest.importorskip("nltk.redos"), "DEFAULT_TIMEOUT", 1.0)
+    monkeypatch.setattr(PunktSentenceTokenizer, "text_contains_sentbreak", slowly)
+    assert sentences(mill.run(mill.file(["It turns. " * 9]), split_sentences=True)) == [
+        ["It turns."] * 9
+    ]

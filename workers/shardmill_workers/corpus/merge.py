@@ -7,17 +7,15 @@ from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
-from shardmill_workers.corpus.output import Output
+from shardmill_workers.corpus.output import SUFFIXES, Output
 from shardmill_workers.corpus.request import MergeRequest
 from shardmill_workers.corpus.sources import REQUESTS_AT_ONCE, expand_glob, is_hidden, some_of
 from shardmill_workers.errors import DamagedFileError, StorageError, UnsupportedError
-from shardmill_workers.formats.indexed import MANIFEST_SUFFIX, IndexedDataset, Pair, open_dataset
+from shardmill_workers.formats.indexed import IndexedDataset, Pair, open_dataset
 from shardmill_workers.formats.indexed.layout import CODES
 from shardmill_workers.formats.indexed.pair import read_layout
 from shardmill_workers.pipeline.plan import Plan, Run, fingerprint
 from shardmill_workers.storage import locations
-
-_SUFFIXES = (".bin", ".idx", MANIFEST_SUFFIX)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +30,7 @@ class _MergePlan(Plan):
 
 async def _expand(source: str) -> list[str]:
     """A dataset's name as it is; for a folder or a glob, the files of its datasets."""
-    endings = ("", *_SUFFIXES) if source != locations.parent(source) else ()
+    endings = ("", *SUFFIXES) if source != locations.parent(source) else ()
     for ending in endings:
         if await storage.stat(source + ending):
             return [source]
@@ -41,12 +39,12 @@ async def _expand(source: str) -> list[str]:
         files, folders = await expand_glob(source)
         for folder in folders:
             files += (await storage.list_folder(folder)).files
-        for suffix in () if source.endswith(("*", *_SUFFIXES)) else _SUFFIXES:
+        for suffix in () if source.endswith(("*", *SUFFIXES)) else SUFFIXES:
             files += (await expand_glob(source + suffix))[0]
     elif not files:
         return [source]  # opening it says what is missing
     names = {file.location for file in files if not is_hidden(locations.name(file.location))}
-    if found := [name for name in names if name.endswith(_SUFFIXES)]:
+    if found := [name for name in names if name.endswith(SUFFIXES)]:
         return sorted(found)
     raise StorageError(f"there is no .bin and .idx pair in {source}")
 

@@ -18,6 +18,8 @@ from shardmill_workers.formats.indexed import MANIFEST_SUFFIX, Pair, Shard, mani
 from shardmill_workers.pipeline.plan import Destination, Phase, Run, Task
 from shardmill_workers.storage import FileInfo, locations
 
+SUFFIXES = (".bin", ".idx", MANIFEST_SUFFIX)
+
 _SHARD_NUMBER = "-" + "[0-9]" * 5
 _LONGEST_NAME_BYTES = 255
 
@@ -41,7 +43,7 @@ class Output:
         markers = (*(f"{pair}.idx" for pair in pairs), *(stem + MANIFEST_SUFFIX for stem in stems))
         owns = (*(f"{pair}.bin" for pair in pairs), *markers)
         folder = locations.resolve(self.folder)
-        for file in sources:
+        for file in (file for file in sources if file.location.endswith(SUFFIXES)):
             for location in (file.location, locations.resolve(file.location)):
                 is_owned = any(fnmatchcase(locations.name(location), name) for name in owns)
                 if is_owned and locations.resolve(locations.parent(location)) == folder:

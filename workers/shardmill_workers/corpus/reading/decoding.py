@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Protocol
+from typing import Protocol, cast
 
 from zlib_ng import zlib_ng
 
@@ -25,7 +25,7 @@ HEAD_BYTES = 64 * KIB
 
 _MOST_LAYERS = 3
 _FEED_BYTES = 32 * KIB  # what follows a member is copied, and members can be tiny
-_DAMAGE: tuple[type[Exception], ...] = (zlib_ng.error, zstd.ZstdError, lzma.LZMAError, OSError)
+_DAMAGE = (cast(type[Exception], zlib_ng.error), zstd.ZstdError, lzma.LZMAError, OSError)
 
 
 class _Decompressor(Protocol):

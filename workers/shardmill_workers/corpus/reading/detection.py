@@ -74,7 +74,11 @@ def text_format(head: bytes, location: str, wanted: str) -> Format:
     ):
         return _json_layout(lines)
     if b"\0" in head:
-        raise BadFileError("it is neither text, JSON, Parquet nor Arrow", line=0)
+        raise BadFileError(
+            "it has NUL bytes, and is neither JSON, Parquet nor Arrow; "
+            "if it is text all the same, pass --input-format text",
+            line=0,
+        )
     if head and (match := _TABLE_NAME.search(name)):
         raise BadFileError(
             f"it is named .{match[1]}, and is neither JSON, Parquet nor Arrow; convert it, "

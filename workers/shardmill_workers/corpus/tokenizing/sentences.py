@@ -1,6 +1,7 @@
 """Splits text with Punkt, as Megatron does. Nothing is downloaded, and nothing is unpickled."""
 
 import hashlib
+import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -59,7 +60,7 @@ def load_sentence_model(lang: str, keep_newlines: bool, warnings: list[str]) -> 
 
 class SentenceSplitter:
     def __init__(self, model: SentenceModel) -> None:
-        from nltk.tokenize.punkt import PunktParameters, PunktSentenceTokenizer
+        from nltk.tokenize.punkt import PunktLanguageVars, PunktParameters, PunktSentenceTokenizer
 
         parameters = PunktParameters()
         parameters.abbrev_types = set(model.abbreviations)
@@ -67,11 +68,19 @@ class SentenceSplitter:
         parameters.sent_starters = set(model.starters)
         # Punkt would add every word that it looks up to a defaultdict.
         parameters.ortho_context = _ZeroIfMissing(model.contexts)
-        self._punkt = PunktSentenceTokenizer(parameters)
+        # NLTK's own copy of this pattern gives up after 5 s in one text, which a book can take.
+        endings = re.compile(PunktLanguageVars().period_context_re().pattern, re.VERBOSE)
+        language = type("Untimed", (PunktLanguageVars,), {"period_context_re": lambda _: endings})
+        self._punkt = PunktSentenceTokenizer(parameters, lang_vars=language())
         self._keep_newlines = model.keep_newlines
 
     def split(self, text: str) -> list[str]:
-        spans = list(self._punkt.span_tokenize(text))
+        try:
+            spans = list(self._punkt.span_tokenize(text))
+        except TimeoutError:
+            raise ShardmillError(
+                f"NLTK gave up splitting the document that starts with {text[:60]!r}; remove it"
+            ) from None
         if self._keep_newlines and spans:
             spans = list(pairwise([0, *(start for start, _ in spans[1:]), len(text)]))
         return [text[start:stop] for start, stop in spans]

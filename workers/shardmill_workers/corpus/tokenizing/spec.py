@@ -57,7 +57,7 @@ async def load_spec(request: PreprocessRequest, warnings: list[str]) -> Tokenize
 def _settle(
     request: PreprocessRequest, name: str, found: files.TokenizerFiles, warnings: list[str]
 ) -> TokenizerSpec:
-    from tokenizers import Tokenizer
+    from tokenizers import Tokenizer, __version__
 
     try:
         definition = _deterministic(found.definition, warnings)
@@ -71,7 +71,7 @@ def _settle(
     if largest >= 1 << 31:
         raise UnsupportedError(f"{name} has the id {largest:,}, which does not fit in an int32")
     eod_id = _end_token(request, name, tokenizer, found.configs) if request.append_eod else None
-    digest = hashlib.sha256(definition).hexdigest()
+    digest = hashlib.sha256(__version__.encode() + definition).hexdigest()
     return TokenizerSpec(
         name, definition, digest, largest + 1, not request.no_special_tokens, eod_id
     )
