@@ -1,6 +1,6 @@
 """`shardmill analyze` against DeepSpeed's DistributedDataAnalyzer and a plain numpy script.
 
-python -m benchmarks.analyze [deepspeed] [numpy]
+python -m benchmarks.analyze [deepspeed] [numpy] [memory]
 """
 
 import hashlib
@@ -22,7 +22,7 @@ def digests(folder: Path) -> dict[str, str]:
     return found
 
 
-def measure(samples: int, peer: str, peer_name: str, rounds: int, warm_up: bool) -> list[float]:
+def measure(samples: int, peer: str, peer_name: str, rounds: int) -> list[float]:
     """Return shardmill's times over the peer's. Every run must write the same bytes."""
     prefix = token_dataset(samples, LENGTH)
     written: list[dict[str, str]] = []
@@ -40,19 +40,36 @@ def measure(samples: int, peer: str, peer_name: str, rounds: int, warm_up: bool)
             Contender("shardmill analyze", ours, check, [out]),
             Contender(peer_name, [*theirs, prefix, LENGTH, VOCABULARY, out], check, [out]),
         ]
-        results = compare(contenders, rounds, warm_up=warm_up)
+        results = compare(contenders, rounds)
     report(f"{samples:,} samples of {LENGTH} tokens", results, baseline=peer_name)
     return results["shardmill analyze"].ratios_to(results[peer_name])
 
 
+def peak_bytes(seq_len: int) -> float:
+    """Shorter windows make more samples of the same tokens."""
+    with scratch_folder() as scratch:
+        command = [*SHARDMILL, "analyze", token_dataset(1_000_000, LENGTH), scratch / "out"]
+        command += ["--metrics", "vocab_rarity", "--seq-len", seq_len]
+        run = Contender(
+            f"--seq-len {seq_len}", command, lambda out: "Analyzed" in out, [scratch / "out"]
+        )
+        return compare([run], 1, warm_up=False)[run.name].peak_pss_mb * 1e6
+
+
 def main(parts: list[str]) -> None:
     if "deepspeed" in parts:
-        ratios = measure(1_000_000, "with_deepspeed", "DistributedDataAnalyzer", 1, warm_up=True)
+        ratios = measure(1_000_000, "with_deepspeed", "DistributedDataAnalyzer", 1)
         print(f"\n{spread([1 / ratio for ratio in ratios], 1)} times as fast; the target is 30.\n")
     if "numpy" in parts:
-        ratios = measure(10_000_000, "with_numpy", "numpy script", 3, warm_up=True)
+        ratios = measure(10_000_000, "with_numpy", "numpy script", 3)
         print(f"\n{spread(ratios)} times the script's time; the target is at most 1.5.\n")
+    if "memory" in parts:
+        fewer, more = peak_bytes(4), peak_bytes(2)
+        print(
+            f"Peak PSS: {fewer / 1e6:.0f} and {more / 1e6:.0f} MB, for 32 and 64 million samples."
+        )
+        print(f"That is {(more - fewer) / 32e6:.1f} bytes for each further sample.")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["deepspeed", "numpy"])
+    main(sys.argv[1:] or ["deepspeed", "numpy", "memory"])

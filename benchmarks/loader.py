@@ -35,7 +35,7 @@ RUNS = {
     "TokenLoader, 2 workers": ("workers", 10**9),
     "TokenLoader, beyond the 16 GiB that it maps": ("unmapped", 5 * 10**8),
     "TokenLoader, with document boundaries": ("documents", 10**8),
-    "fms-fsdp, 1 worker": ("fms-fsdp", 10**7),
+    "fms-fsdp, 1 worker": ("fms-fsdp", 5 * 10**6),
 }
 
 
@@ -54,7 +54,8 @@ def throughput() -> None:
         for name, (who, tokens) in RUNS.items()
         if who != "fms-fsdp" or "FMS_FSDP_CHECKOUT" in os.environ
     ]
-    rates = {name: list(map(rate, run.stdout)) for name, run in compare(contenders).items()}
+    runs = compare(contenders, warm_up=False)  # each warms itself up
+    rates = {name: list(map(rate, run.stdout)) for name, run in runs.items()}
     header = [f"Batches of 8 x {SEQ_LEN:,}", "Million tokens / CPU second", "Of the gather's"]
     rows = [
         [name, spread(found, 1), spread(np.divide(found, rates[GATHER]).tolist(), 3)]
@@ -79,7 +80,7 @@ def waited(size: int, step: Callable[[float], None]) -> str:
         options = {"num_workers": 2, "checkpoint_dir": folder, "checkpoint_interval": 10}
         with TokenLoader(dataset(), SEQ_LEN, size, **options) as loader:
             batch = next(loader)
-            for _ in range(200):
+            for _ in range(100):
                 step(STEP_SECONDS)
                 started = time.perf_counter()
                 batch = next(loader)  # freeing the batch before it counts too

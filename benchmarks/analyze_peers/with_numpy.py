@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 CODES = {"uint8": 1, "uint16": 6, "uint32": 7, "uint64": 8}
-ROWS_AT_ONCE = 2048
+# The fastest of 128 to 2,048: larger blocks spend most of their time on page faults.
+ROWS_AT_ONCE = 128
 
 
 def save(prefix: str, values: Any, sizes: Any) -> None:

@@ -140,6 +140,7 @@ class TokenLoader:
         self._order = Order(sources, seed, bool(shuffle))
         self._states = States(sources, seed, self._seq_len, bool(shuffle))
         self._batches: Iterator[Batch] | None = None
+        self._start_is_saved = False
         self._go_to(self._states.start)
         if checkpoint_dir is not None:
             self._interval = whole_number("checkpoint_interval", checkpoint_interval, 1)
@@ -180,10 +181,10 @@ class TokenLoader:
                 self._start_is_saved = True
         try:
             batch = next(batches)
+            self._rows += share.micro_batch
         except BaseException:
             self._stop()  # the next call starts anew, at the same batch
             raise
-        self._rows += share.micro_batch
         if saver and self._rows % share.rows == 0 and self.step % self._interval == 0:
             saver.hold(self._saved(self._position()))
         return batch

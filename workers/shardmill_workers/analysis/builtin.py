@@ -15,8 +15,8 @@ from shardmill_workers.formats.indexed import Integers
 Floats = NDArray[np.float64]
 
 # numpy widens tokens to 8 bytes before it indexes with them; these keep that in the cache.
-_SUM_TOKENS = 1 << 17
-_COUNT_TOKENS = 1 << 18
+_SUM_TOKENS = 1 << 16
+_COUNT_TOKENS = 1 << 17
 
 
 class TokenCounter:

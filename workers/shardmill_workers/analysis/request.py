@@ -33,6 +33,8 @@ class AnalyzeRequest(JobRequest):
     """Index a dataset's samples by difficulty, for curriculum learning."""
 
     location_fields: ClassVar[tuple[str, ...]] = ("source", "destination")
+    # The command keeps OpenBLAS to one thread, so numpy starts none.
+    planner_modules: ClassVar[tuple[str, ...]] = ("shardmill_workers.analysis.planner",)
 
     kind: Literal["analyze"] = "analyze"
     source: str = option(

@@ -29,9 +29,9 @@ class RecordFormat:
     def check(self, record: object, where: str) -> dict[str, Any]:
         if not isinstance(record, Mapping) or record.get("format") != self.name:
             raise DamagedFileError(f"{where} is not in the format {self.name!r}")
-        version = record.get("version", 0)
-        if not is_count(version) or not version:
-            raise DamagedFileError(f"{where} is damaged: it has no version")
+        version = record.get("version")
+        if type(version) is not int or version < 1:
+            raise DamagedFileError(f"{where} is damaged: its version is {version!r:.40}")
         if version > self.version:
             raise UnsupportedError(
                 f"{where} has version {version}, and this release reads up to {self.version}; "
