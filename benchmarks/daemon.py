@@ -4,7 +4,9 @@ python -m benchmarks.daemon [latency] [growth]
 """
 
 import asyncio
+import gc
 import http.client
+import os
 import random
 import statistics
 import sys
@@ -13,12 +15,14 @@ import time
 import uuid
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
 import sqlalchemy as sa
 
-from benchmarks.harness import data_folder, markdown_table, scratch_folder
+from benchmarks.convert_support.trained import gpt2
+from benchmarks.harness import markdown_table, scratch_folder
 from shardmill.jobs.database import sqlite_database
 from shardmill.jobs.state_folder import hold_state_folder
 from shardmill.jobs.store import JobStore
@@ -27,7 +31,7 @@ from tests.support.daemon import Daemon
 
 STORED_JOBS = 100_000
 CLIENTS = 50
-POLL_SECONDS = 30
+POLL_SECONDS = 25
 GROWTH_JOBS = 1000
 WARM_UP_JOBS = 100
 TINY = Path(__file__).parents[1] / "tests/data/gpt2-z3-dp2/checkpoint"
@@ -64,7 +68,7 @@ async def store_copies(state: Path, job_id: str) -> list[str]:
     return ids
 
 
-def poll(port: int, number: int, stored: list[str], running: list[str]) -> dict[str, list[float]]:
+def poll(port: int, stored: list[str], running: list[str], number: int) -> dict[str, list[float]]:
     """One client. Every second it asks for a job and for a list, taking turns among kinds."""
     chance, times = random.Random(number), defaultdict(list)
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
@@ -92,42 +96,56 @@ def poll(port: int, number: int, stored: list[str], running: list[str]) -> dict[
     return times
 
 
+def poll_during_conversions(
+    daemon: Daemon, source: Path, stored: list[str]
+) -> dict[str, list[float]]:
+    """Return each kind of request's times, in milliseconds."""
+    running, polled = stored[:1], threading.Event()
+
+    def keep_converting() -> None:
+        fields = {"source": source, "destination": "out", "overwrite": True}
+        while not polled.is_set():
+            running.append(daemon.client.submit("convert", **fields).id)
+            if (job := daemon.client.wait(running[-1])).state != "succeeded":
+                raise RuntimeError(f"a conversion ended as {job.state}: {job.error}")
+
+    times = defaultdict(list)
+    with ThreadPoolExecutor(CLIENTS + 1) as threads:
+        converting = threads.submit(keep_converting)
+        try:
+            for client in threads.map(partial(poll, daemon.port, stored, running), range(CLIENTS)):
+                for name, taken in client.items():
+                    times[name] += taken
+                    times["All"] += taken
+        finally:
+            polled.set()
+        converting.result()
+    return times
+
+
 def measure_latency() -> None:
-    source = data_folder("gpt2-z2") / "checkpoint"
-    with scratch_folder() as folder, Daemon(folder, *roots(folder, source)) as daemon:
-        running = [convert(daemon, source, "out")]
+    source, passes = gpt2(stage=2), []
+    with scratch_folder() as folder, Daemon(folder, *roots(folder, source, TINY)) as daemon:
+        template = convert(daemon, source, "out")
         daemon.stop()
-        stored = asyncio.run(store_copies(daemon.state, running[0]))
-        daemon.start()
-        polled = threading.Event()
-
-        def keep_converting() -> None:
-            fields = {"source": source, "destination": "out", "overwrite": True}
-            while not polled.is_set():
-                running.append(daemon.client.submit("convert", **fields).id)
-                if (job := daemon.client.wait(running[-1])).state != "succeeded":
-                    raise RuntimeError(f"a conversion ended as {job.state}: {job.error}")
-
-        with ThreadPoolExecutor(CLIENTS + 1) as threads:
-            converting = threads.submit(keep_converting)
-            try:
-                clients = [
-                    threads.submit(poll, daemon.port, number, stored, running)
-                    for number in range(CLIENTS)
-                ]
-                results = [client.result() for client in clients]
-            finally:
-                polled.set()
-            converting.result()
+        stored = asyncio.run(store_copies(daemon.state, template))
+        convert(daemon.start(), TINY, "warm-up")  # the first job imports its code
+        gc.freeze()  # a collection here would count as the daemon's time
+        with (daemon.state / "jobs.sqlite3").open("rb") as database:
+            while database.read(1 << 20):
+                pass
+            passes.append(poll_during_conversions(daemon, source, stored))
+            os.posix_fadvise(database.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            passes.append(poll_during_conversions(daemon, source, stored))
     rows = []
-    for name in sorted({name for times in results for name in times}):
-        times = [each for result in results for each in result[name]]
-        cuts = statistics.quantiles(times, n=100, method="inclusive")
-        rows.append([name, len(times), *(f"{ms:.1f}" for ms in (cuts[49], cuts[98], max(times)))])
-    print(markdown_table(["Request", "Count", "Median ms", "p99 ms", "Slowest ms"], rows))
+    for name in sorted(passes[0]):
+        cuts = [statistics.quantiles(times[name], n=100, method="inclusive") for times in passes]
+        rows.append([name, *(f"{each[at]:.0f}" for each in cuts for at in (49, 98))])
+    header = ["Request", "Cached: median ms", "p99", "Evicted: median ms", "p99"]
+    print(markdown_table(header, rows))
     print(
-        f"\n{STORED_JOBS:,} stored jobs, {CLIENTS} clients and {len(running) - 1} conversions "
-        "in a row; the target is a p99 under 50 ms.\n"
+        f"\n{STORED_JOBS:,} stored jobs and {CLIENTS} clients, with the database in the page cache "
+        "and then evicted from it. The target is a p99 under 50 ms.\n"
     )
 
 
