@@ -3,6 +3,7 @@
 SHARDMILL_KILLS sets the number of kills, and SHARDMILL_KILL_SEED chooses other moments.
 """
 
+import asyncio
 import itertools
 import json
 import os
@@ -17,7 +18,9 @@ from dataclasses import dataclass
 import psutil
 import pytest
 
-from shardmill_workers.pipeline.areas import matches
+from shardmill_workers import storage
+from shardmill_workers.pipeline import areas
+from shardmill_workers.storage import locations
 from tests.crash.workloads import KILLS, KINDS, SEED, Workload
 from tests.pipeline.trees import assert_holds
 from tests.support.daemon import PATIENCE_SECONDS, Daemon, wait_until
@@ -44,7 +47,11 @@ class Trial:
     old: dict
     victim: str
     delay: float
-    has_work_area: object
+
+    def has_work_area(self):
+        if not locations.is_url(self.place):
+            return any(map(areas.is_area_name, areas.names(self.place)))
+        return any(areas.NAME in file.location for file in asyncio.run(storage.walk(self.place)))
 
     def strike(self, process, is_over):
         """Return whether the job was still under way."""
@@ -67,16 +74,16 @@ class Trial:
         return was_under_way
 
     def visible(self):
-        return {n: data for n, data in read_tree(self.place).items() if ".shardmill" not in n}
+        return {n: data for n, data in read_tree(self.place).items() if areas.NAME not in n}
 
     def assert_no_mixture(self):
         """Where a marker shows, all other files are there, and of the same output."""
         visible = {name: data for name, data in self.visible().items() if name.startswith("out")}
-        if any(matches(name, self.work.markers) for name in visible):
+        if any(areas.matches(name, self.work.markers) for name in visible):
             whole = self.old if b"old" in visible.values() else self.work.expected
             assert visible.items() <= whole.items()
             missing = [name for name in whole if name.startswith("out") and name not in visible]
-            assert all(matches(name, self.work.markers) for name in missing)
+            assert all(areas.matches(name, self.work.markers) for name in missing)
 
 
 def embedded(trial, _folder):
@@ -113,29 +120,26 @@ def through_a_daemon(trial, folder):
 
 @pytest.mark.parametrize(("number", "kind", "runner", "store"), list(_trials()))
 def test_a_killed_job_ends_right(request, workloads, tmp_path, number, kind, runner, store):
-    chance = random.Random(f"{SEED} {number}")
-    if store == "s3":
-        place, service = map(request.getfixturevalue, ["s3_url", "s3_service"])
-        client, work = service.client(), workloads(kind, service)
-
-        def has_work_area():
-            listed = client.list_objects_v2(Bucket=place[5:]).get("Contents", [])
-            return any(".shardmill" in entry["Key"] for entry in listed)
-    else:
-        place, work = str(tmp_path / "place"), workloads(kind)
-        os.mkdir(place)
-
-        def has_work_area():
-            return any(".shardmill" in name for name in os.listdir(place))
-
+    service = request.getfixturevalue("s3_service") if store == "s3" else None
+    top = request.getfixturevalue("s3_url") if service else str(tmp_path)
+    chance, work = random.Random(f"{SEED} {number}"), workloads(kind, service)
     old = {n: b"old" for n in work.expected if n.startswith("out")} if chance.random() < 0.3 else {}
-    write_tree(place, old)
-    delay = chance.uniform(0, work.seconds)
-    trial = Trial(work, place, old, chance.choice(VICTIMS), delay, has_work_area)
+    victim, delay = chance.choice(VICTIMS), chance.uniform(0, work.seconds)
     run = embedded if runner == "embedded" else through_a_daemon
-    was_under_way, result = run(trial, tmp_path / "daemon")
-    assert_holds(place, work.expected)
-    if store == "s3":
-        assert service.unfinished_uploads(place) == []
-    skipped = result["stats"]["skipped_tasks"] if result else 0
-    print(f"killed {trial.victim}; in mid-job: {was_under_way}; tasks skipped: {skipped}")
+    for tries in range(8):  # a kill counts only if the job was under way
+        trial = Trial(work, f"{top}/{tries}", old, victim, delay / 2**tries)
+        if not service:
+            os.mkdir(trial.place)
+        write_tree(trial.place, old)
+        was_under_way, result = run(trial, tmp_path / f"daemon{tries}")
+        assert_holds(trial.place, work.expected)
+        if was_under_way:
+            break
+    else:
+        pytest.fail("every kill came too late")
+    if service:
+        assert service.unfinished_uploads(top) == []
+    asyncio.run(storage.delete([file.location for file in asyncio.run(storage.walk(top))]))
+    print(
+        f"killed {victim}; tasks skipped: {result['stats']['skipped_tasks'] if result else 'all'}"
+    )

@@ -86,7 +86,8 @@ def _conversion(target, folder):
     shapes = {"embedding": (4200, 1000), **{f"layer{n}": (300, 100 + n) for n in range(6)}}
     source = write_zero(folder / "global_step7", random_state(shapes), [list(shapes)], dp=2)
     options = {"zero": {"dp": 3}, "safetensors": {"max_shard_size": "300KB"}}.get(target, {})
-    markers = ("*/shardmill.json", "*/optimizer_state.pt", "*_model_states.pt", "*.index.json")
+    marker = {"zero": "*_model_states.pt", "safetensors": "*.index.json"}
+    markers = ("*/shardmill.json", marker.get(target, "*/optimizer_state.pt"))
     return Workload("convert", [str(source)], {"format": target, **options}, markers)
 
 

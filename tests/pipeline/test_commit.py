@@ -68,6 +68,19 @@ def test_a_failed_overwrite_keeps_a_local_output_and_never_mixes(place, source, 
     assert_holds(place, {"sub/gone.bin": b"old"} if has_replaced_an_object else OLD)
 
 
+@in_loop
+async def test_an_old_output_of_another_format_never_looks_whole(s3_url, source, script):
+    write_tree(s3_url, {"a.bin": b"old", "its.own.marker": b"old"})
+    script.order("hold", "sub/b.bin")
+    options = {"overwrite": True, "clears_first": True, "script": script}
+    job = start(Copy(source=source, destination=s3_url, **options), InlineEngine(1))
+    await until(script.holding, job)
+    assert b"old" not in read_tree(s3_url).values()
+    script.release()
+    await job
+    assert_holds(s3_url, NEW)
+
+
 def test_a_file_is_no_destination(place, source):
     write_tree(place, {"out": b"a file"})
     with pytest.raises(StorageError, match="is a file, not a folder"):

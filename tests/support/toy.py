@@ -108,6 +108,7 @@ class Copy(JobRequest):
     owns: tuple[str, ...] | None = None
     pointers: tuple[tuple[str, str], ...] = ()
     expected_bytes: int = 0
+    clears_first: bool = False
     script: Script | None = None
 
     def output_location(self):
@@ -116,7 +117,7 @@ class Copy(JobRequest):
     async def plan(self):
         files = await storage.walk(self.source)
         named = [(locations.relative(file.location, self.source), file) for file in files]
-        options = (self.owns, self.pointers, self.expected_bytes)
+        options = (self.owns, self.pointers, self.expected_bytes, self.clears_first)
         return _CopyPlan(
             destination=Destination(self.destination, self.overwrite, MARKERS, *options),
             fingerprint=fingerprint(self.owns, files),

@@ -11,10 +11,11 @@ from typing import Any
 
 from shardmill_workers.engines.base import OnProgress, Report, TaskCrashedError
 from shardmill_workers.errors import ShardmillError
+from shardmill_workers.sizes import MIB
 from shardmill_workers.storage.scope import storage_scope
 
 _REPORT_SECONDS = 0.05
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def tune_process() -> None:
@@ -25,6 +26,15 @@ def tune_process() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         # With an arena for each thread, every one of them would keep its own freed buffers.
         mallopt(_M_ARENA_MAX, 1)
+        # Buffers are used again: returning each to the kernel would fault all its pages in anew.
+        mallopt(_M_MMAP_THRESHOLD, 16 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
+
+
+def release_memory() -> None:
+    """Hand the buffers of a phase that has ended back to the kernel."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
 
 
 async def execute(

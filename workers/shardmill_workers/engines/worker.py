@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from shardmill_workers.engines.base import TaskCrashedError
-from shardmill_workers.engines.execution import execute, tune_process
+from shardmill_workers.engines.execution import execute, release_memory, tune_process
 
 HEADER = struct.Struct("<Q")
 _PR_SET_PDEATHSIG = 1
@@ -61,6 +61,7 @@ class _Worker:
             self._running.add_done_callback(self._report)
         elif kind == "forget":
             self._phases.pop(arguments[0], None)
+            release_memory()
         elif self._running is not None:
             self._running.cancel()
 

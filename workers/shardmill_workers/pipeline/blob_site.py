@@ -13,7 +13,6 @@ from shardmill_workers.pipeline.fence import Written
 from shardmill_workers.pipeline.plan import Staging
 from shardmill_workers.pipeline.site import RECORD, Site, marker_rank
 from shardmill_workers.storage import FileInfo, locations
-from shardmill_workers.storage.blob_writer import LEAST_MULTIPART_BYTES
 
 _COPIES_AT_ONCE = 8
 
@@ -167,12 +166,12 @@ class BlobSite(Site):
             return False
         self._listed = None
         if left:  # a large marker is copied in parts
-            await self._abort_uploads()
+            await self.abort_uploads()
         await self._publish({name: listed[source] for name, source in left.items()})
         return True
 
     async def withdraw(self, state: Document) -> None:
-        listed, _ = await asyncio.gather(self._list(), self._abort_uploads())
+        listed, _ = await asyncio.gather(self._list(), self.abort_uploads())
         if self._record is None or self._unpublished(self._record, listed):
             changed = self._changed(state, listed)
             if any(self._is_foreign(name, file) for name, file in changed.items()):
@@ -186,12 +185,7 @@ class BlobSite(Site):
                 await storage.delete([locations.join(self.area, name)])
             self._record = None
 
-    async def end_stray_uploads(self, written: Written, has_lost_workers: bool) -> None:
-        # An upload whose first answer was lost is begun again unseen, and the first stays open.
-        if has_lost_workers or max(written.values(), default=0) > LEAST_MULTIPART_BYTES:
-            await self._abort_uploads(quietly=not has_lost_workers)
-
-    async def _abort_uploads(self, *, quietly: bool = False) -> None:
+    async def abort_uploads(self) -> None:
         def is_ours(location: str) -> bool:
             name = locations.relative(location, self.folder)
             in_area = locations.is_within(location, self.area)
@@ -200,8 +194,7 @@ class BlobSite(Site):
         try:
             await storage.blob_store(self.folder).abort_uploads(self.folder, is_ours)
         except StorageError as error:
-            if not quietly:
-                self.warn(f"{error}; unfinished uploads may be left, for a lifecycle rule to end")
+            self.warn(f"{error}; unfinished uploads may be left, for a lifecycle rule to end")
 
     async def leave(self) -> None:
         """A blob store has no folders."""

@@ -20,7 +20,7 @@ from shardmill_workers.pipeline.local_site import LocalSite
 from shardmill_workers.pipeline.plan import Destination, Staging
 from shardmill_workers.pipeline.site import RECORD, Site
 from shardmill_workers.storage import locations
-from shardmill_workers.storage.scope import is_allowed
+from shardmill_workers.storage.scope import has_doubtful_uploads, is_allowed
 
 _RELEASE_SECONDS = 5.0
 
@@ -142,7 +142,8 @@ class Publication:
     async def commit(self, written: Written, record: Document) -> None:
         if self.journal is not None:
             await self.journal.stop()
-        await self._site.end_stray_uploads(written, self.has_lost_workers)
+        if self.has_lost_workers or has_doubtful_uploads():
+            await self._site.abort_uploads()
         await self._claim.verify()
         record = {**record, "pointers": self._destination.pointers}
         await self._site.commit(self._stage, written, record)

@@ -62,8 +62,8 @@ class Site(ABC):
     async def withdraw(self, state: Document) -> None:
         """Undo, as far as the store allows, all that was done short of a complete commit."""
 
-    async def end_stray_uploads(self, written: Written, has_lost_workers: bool) -> None:  # noqa: B027
-        """Before a commit. Only a blob store has any."""
+    async def abort_uploads(self) -> None:  # noqa: B027 - most sites have none
+        """End the uploads that dead workers and lost answers have left open."""
 
     @abstractmethod
     async def leave(self) -> None:

@@ -37,7 +37,7 @@ from shardmill_workers.storage.blob_errors import (
     explain,
 )
 from shardmill_workers.storage.blob_writer import HELD_BYTES, BlobWriter, part_bytes_for
-from shardmill_workers.storage.scope import count_traffic
+from shardmill_workers.storage.scope import count_traffic, note_doubtful_upload
 
 if TYPE_CHECKING:
     from shardmill_workers.storage.aws import Bucket
@@ -47,6 +47,8 @@ T = TypeVar("T")
 MOST_REQUESTS = 32
 ONE_COPY_BYTES = 256 * MIB
 COPY_PART_BYTES = 128 * MIB
+_UPLOAD_PAUSE_SECONDS = 0.5
+_PAUSE_SECONDS = 0.05
 
 
 def _key(location: str) -> str:
@@ -140,14 +142,25 @@ class BlobStore(Store):
         self, location: str, blocks: AsyncIterator[Buffer], part_bytes: int, lanes: int
     ) -> None:
         """obstore retries each part. The whole cannot be repeated here: its bytes are gone."""
+        begun_at = 0.0
+
+        async def once_begun() -> AsyncIterator[Buffer]:
+            nonlocal begun_at
+            begun_at = time.monotonic()
+            async for block in blocks:
+                yield block
+
         count_traffic()
         try:
-            client = await self._client(part_bytes)
+            client, asked_at = await self._client(part_bytes), time.monotonic()
             await obstore.put_async(
-                client, _key(location), blocks, chunk_size=part_bytes, max_concurrency=lanes
+                client, _key(location), once_begun(), chunk_size=part_bytes, max_concurrency=lanes
             )
         except BLOB_ERRORS as error:
             raise explain(error, "write", location) from None
+        # obstore does not tell when it asks again to begin an upload, but it pauses first.
+        if begun_at - asked_at >= _UPLOAD_PAUSE_SECONDS:
+            note_doubtful_upload()
 
     async def delete(self, locations: Sequence[str]) -> None:
         async def remove(batch: Sequence[str]) -> None:
@@ -226,8 +239,9 @@ class BlobStore(Store):
                     bucket = f"{self._scheme}://{self._bucket}"
                     raise StorageError(f"cannot use {bucket}: {error}") from None
             if patience not in self._clients:
+                pause = _UPLOAD_PAUSE_SECONDS if patience > 1 else _PAUSE_SECONDS
                 self._clients[patience] = new_client(
-                    self._scheme, self._bucket, self._settings, patience * self._timeout
+                    self._scheme, self._bucket, self._settings, patience * self._timeout, pause
                 )
             return self._clients[patience]
 

@@ -71,7 +71,9 @@ def _require_sendable(name: str, value: str) -> None:
         raise StorageError(f"{name} holds a space, a line break or an odd character; set it again")
 
 
-def new_client(scheme: str, bucket: str, settings: dict[str, Any], timeout: float) -> Client:
+def new_client(
+    scheme: str, bucket: str, settings: dict[str, Any], timeout: float, least_pause: float
+) -> Client:
     options: dict[str, Any] = {
         "allow_http": True,  # matters only where the user has named an http:// endpoint
         "read_timeout": timedelta(seconds=timeout),
@@ -82,7 +84,7 @@ def new_client(scheme: str, bucket: str, settings: dict[str, Any], timeout: floa
             options[name] = value
     if scheme == "s3" and (bundle := os.environ.get("AWS_CA_BUNDLE")):
         options["root_certificate"] = Path(bundle).read_bytes()
-    backoff = {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=4)}
+    backoff = {"init_backoff": timedelta(seconds=least_pause), "max_backoff": timedelta(seconds=4)}
     retries = {
         "max_retries": 6,
         "retry_timeout": timedelta(seconds=min(3 * timeout, 240)),  # a signature lasts 5 minutes

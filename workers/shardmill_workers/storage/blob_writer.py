@@ -19,7 +19,6 @@ HELD_BYTES = 24 * MIB
 _PART_BYTES = 8 * MIB
 _ONE_REQUEST_BYTES = 16 * MIB
 _SMALL_BYTES = 128 * KIB
-LEAST_MULTIPART_BYTES = 4 * MIB
 _ABORT_SECONDS = 5
 
 
@@ -37,8 +36,7 @@ class BlobWriter(Writer):
     def __init__(self, store: "BlobStore", location: str, size: int | None) -> None:
         self._store, self._location = store, location
         self._part_bytes = part_bytes_for(size)
-        is_large = (size or 0) > _ONE_REQUEST_BYTES
-        self._held_back = LEAST_MULTIPART_BYTES if is_large else _ONE_REQUEST_BYTES
+        self._held_back = _ONE_REQUEST_BYTES if (size or 0) <= _ONE_REQUEST_BYTES else 0
         self._written = 0
         self._blocks: deque[Buffer] = deque()
         self._small = bytearray()

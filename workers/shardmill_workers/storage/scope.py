@@ -46,3 +46,14 @@ def count_traffic(*, requests: int = 1, bytes_read: int = 0, bytes_written: int 
         traffic["requests"] += requests
         traffic["bytes_read"] += bytes_read
         traffic["bytes_written"] += bytes_written
+
+
+def note_doubtful_upload() -> None:
+    """An upload may have been begun twice, which leaves the first one open."""
+    if (traffic := _traffic.get()) is not None:
+        traffic["doubtful_uploads"] += 1
+
+
+def has_doubtful_uploads() -> bool:
+    traffic = _traffic.get()
+    return traffic is not None and traffic["doubtful_uploads"] > 0
