@@ -20,7 +20,7 @@ def _values(positions: torch.Tensor, state: str) -> torch.Tensor:
 
 
 def _shard(tensors: dict[str, torch.Tensor], ranks: int) -> dict:
-    state = {"step": torch.tensor(1.0), **{name: tensors[name] for name in STATES[1:]}}
+    state = {"step": 1, **{name: tensors[name] for name in STATES[1:]}}
     saved = {
         "zero_stage": 3,
         "partition_count": ranks,

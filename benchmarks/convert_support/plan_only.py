@@ -17,9 +17,8 @@ SAMPLED_TASKS = 40
 
 
 def reads_of_task(outputs, batch, window_bytes):
-    states = [
-        lanes._LaneState(l, outputs[l.output], outputs[l.output].bounds()) for l in batch.lanes
-    ]  # noqa: E741
+    files = [outputs[lane.output] for lane in batch.lanes]
+    states = list(map(lanes._LaneState, batch.lanes, files, (file.bounds() for file in files)))
     windows = lanes._windows(lanes._steps(states, batch.interleaved), window_bytes)
     return sum(
         len(fetching._coalesce([r for step in window for r in step[4]])) for window in windows

@@ -45,6 +45,12 @@ def test_combined_features(live, options, dp, tmp_path):
     assert (result["wrong"], result["ok"]) == ([], True)
 
 
+def test_the_universal_loader_finds_a_pipelines_buffers(live, tmp_path):
+    options = "--model pipe --stage 1 --pp 2 --dp 1 --buffers --next-steps 0"
+    convert(live.save(tmp_path, *options.split()), tmp_path / "universal")
+    assert live.resume(tmp_path, tmp_path / "universal", "--pp", 3)["wrong"] == []
+
+
 def save_stage_0(live, folder, dtype, changes):
     options = json.dumps(truth_metadata("z2-tied-frozen-buffers")["options"] | changes)
     output, succeeded = live.run("stage0", folder, dtype, options)

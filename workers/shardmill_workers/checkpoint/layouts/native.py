@@ -67,8 +67,13 @@ def _refuse_unsupported(folder: TagFolder, file: TorchFile, tp: int, *, has_shar
         is_bf16 = bool(Config(metadata.get("ds_config")).get("bf16", "enabled"))
         names = [optimizer_file_name(rank, 0, is_bf16) for rank in range(count)]
         raise MissingFilesError(folder.location, names)
+    layers, frozen = experts.autoep_layers(metadata), metadata.get("frozen_param_shapes") or ()
     if has_experts and tp > 1:
         kind = "experts together with tensor parallelism"
+    elif not folder.expert_files and any(
+        experts.is_expert_name(n, layers) for n in frozen if layers
+    ):
+        kind = "frozen AutoEP experts under stage 3"
     elif not is_zero and (has_experts or has_shards or not isinstance(metadata["module"], dict)):
         kind = "stage 0 with experts or a pipeline, which records no parameter names"
     else:
