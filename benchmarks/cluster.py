@@ -9,7 +9,15 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.convert_support.trained import gpt2
-from benchmarks.harness import SHARDMILL, Contender, compare, report, scratch_folder, spread
+from benchmarks.harness import (
+    SHARDMILL,
+    Contender,
+    compare,
+    markdown_table,
+    report,
+    scratch_folder,
+    spread,
+)
 from shardmill_workers.engines.limits import default_workers
 from tests.ray.cluster import ray_cluster
 from tests.ray.isolation import is_isolated, run_isolated
@@ -88,7 +96,8 @@ def scaling(source: Path) -> None:
             port = stack.enter_context(proxy_process(s3.port, bandwidth=NODE_BYTES_PER_SECOND))
             cluster.add_node(cpus=2, **s3.variables(port))
             results |= compare([Contender(name, convert, check, before=empty)], 2, warm_up=False)
-    report(f"{NODE_BYTES_PER_SECOND / 1e6:.0f} MB/s each way for each node", results, "one node")
+    header = [f"{NODE_BYTES_PER_SECOND / 1e6:.0f} MB/s each way for each node", "Seconds"]
+    print(markdown_table(header, [[name, spread(r.seconds)] for name, r in results.items()]), "\n")
     ratios = results["one node"].ratios_to(results["two nodes"])
     print(f"{spread(ratios)} times as fast; the target is at least 1.7.\n")
 

@@ -17,7 +17,7 @@ import ray
 from ray.exceptions import RayError
 
 from shardmill_workers import storage
-from shardmill_workers.engines.execution import execute, tune_process
+from shardmill_workers.engines.execution import execute, release_memory, tune_process
 from shardmill_workers.engines.ray_lease import SHORTEST_LEASE_SECONDS, LeasedSelector, Totals
 from shardmill_workers.errors import ShardmillError
 from shardmill_workers.storage import locations
@@ -130,6 +130,7 @@ class Attempt:
         order = self._order
         for key in _phases.keys() - order.live_keys:
             del _phases[key]
+            release_memory()
         if order.key not in _phases:
             pickled, landmarks = await self._phase_reference
             try:
