@@ -7,12 +7,15 @@ from collections.abc import Sequence
 
 from aiofiles.base import wrap as in_thread
 
-from shardmill_workers.sizes import MIB
+from shardmill_workers.sizes import KIB
 from shardmill_workers.storage.base import Buffer, Writer
+from shardmill_workers.storage.group_commit import in_two_rounds
 from shardmill_workers.storage.os_errors import explained
 from shardmill_workers.storage.scope import count_traffic
 
-_WRITE_BACK_BYTES = 4 * MIB
+_HELD_BYTES = 128 * KIB
+"""Less than this is not worth a hop to a thread."""
+_WRITE_BACK_BYTES = 2048 * KIB
 _MOST_BUFFERS = 1024  # IOV_MAX
 _SYNC_FILE_RANGE_WRITE = 2
 
@@ -28,17 +31,23 @@ class LocalWriter(Writer):
         self._path = path
         self._whole = whole
         self._position = self._written_back = offset
+        self._held = b""
         self._descriptor: int | None = None
         self._closed = False
         # A cancelled call goes on in its thread; closing must wait for it.
         self._lock = threading.Lock()
 
     async def write(self, *buffers: Buffer) -> None:
-        count_traffic(bytes_written=sum(map(len, buffers)))
-        await in_thread(self._write)(buffers)
+        size = sum(map(len, buffers))
+        count_traffic(bytes_written=size)
+        buffers, self._held = (self._held, *buffers), b""
+        if len(buffers[0]) + size < _HELD_BYTES:
+            self._held = b"".join(buffers)  # a copy, since a view would keep its whole block
+        else:
+            await in_thread(self._write)(buffers, _WRITE_BACK_BYTES)
 
     async def finish(self) -> None:
-        await in_thread(self._finish)()
+        await in_two_rounds(lambda: self._write([self._held], 1), self._sync)
 
     async def abort(self) -> None:
         if not self._closed:
@@ -48,31 +57,34 @@ class LocalWriter(Writer):
         if self._closed:
             raise ValueError(f"{self._path} is closed")
         if self._descriptor is None:
-            os.makedirs(os.path.dirname(self._path), exist_ok=True)
-            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+            try:
+                self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+            except FileNotFoundError:
+                os.makedirs(os.path.dirname(self._path), exist_ok=True)
+                self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
         return self._descriptor
 
-    def _write(self, buffers: Sequence[Buffer]) -> None:
+    def _write(self, buffers: Sequence[Buffer], write_back_bytes: int) -> None:
         with self._lock, explained("write", self._path):
             descriptor = self._open()
             for first in range(0, len(buffers), _MOST_BUFFERS):
                 self._write_all(descriptor, buffers[first : first + _MOST_BUFFERS])
             dirty = self._position - self._written_back
-            if _sync_file_range is not None and dirty >= _WRITE_BACK_BYTES:
+            if _sync_file_range is not None and dirty >= write_back_bytes:
                 # Only a hint: where it fails, fsync still does the work.
                 _sync_file_range(descriptor, self._written_back, dirty, _SYNC_FILE_RANGE_WRITE)
                 self._written_back = self._position
 
     def _write_all(self, descriptor: int, buffers: Sequence[Buffer]) -> None:
         start, total = self._position, sum(map(len, buffers))
-        done = os.pwritev(descriptor, buffers, start)
+        done = os.pwritev(descriptor, buffers, start) if total else 0
         if done < total:
             joined = memoryview(b"".join(buffers))
             while done < total:
                 done += os.pwrite(descriptor, joined[done:], start + done)
         self._position += total
 
-    def _finish(self) -> None:
+    def _sync(self) -> None:
         with self._lock, explained("write", self._path):
             descriptor = self._open()
             if self._whole and os.fstat(descriptor).st_size > self._position:
@@ -86,5 +98,6 @@ class LocalWriter(Writer):
 
     def _close(self) -> None:
         descriptor, self._descriptor, self._closed = self._descriptor, None, True
+        self._held = b""
         if descriptor is not None:
             os.close(descriptor)
