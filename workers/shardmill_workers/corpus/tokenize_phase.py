@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -41,6 +42,11 @@ class TokenizeSettings:
     def encoder(self) -> Encoder:
         """Loaded once in each worker, and freed with the phase."""
         return Encoder(self.tokenizer, self.sentences, fast=self.fast)
+
+    @cached_property
+    def thread(self) -> Executor:
+        """Always the same one, since fastokens keeps a cache of words for each thread."""
+        return ThreadPoolExecutor(1)
 
 
 @dataclass(frozen=True)
@@ -111,7 +117,8 @@ async def _tokenize(settings: TokenizeSettings, work: _Work, advance: Advance) -
     order, documents = settings.order, sum(chunk.documents for chunk in work.chunks)
     positions = await order.positions(work.first, documents) if order else np.arange(documents)
     by_key: list[list[Sequences]] = [[] for _ in settings.options.keys]
-    async with aclosing(pull(partial(_encoded, settings, work, positions, advance))) as batches:
+    batches = pull(partial(_encoded, settings, work, positions, advance), settings.thread)
+    async with aclosing(batches):
         async for encoded in batches:
             for held, sequences in zip(by_key, encoded, strict=True):
                 held.append(sequences)

@@ -5,7 +5,7 @@ import contextvars
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Executor, Future
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -102,14 +102,16 @@ class Source:
         return (window for (window,) in self.bridge.read_each(requests, hints.windows_ahead))
 
 
-async def pull(items: Callable[[Bridge], Generator[T, None, None]]) -> AsyncGenerator[T, None]:
+async def pull(
+    items: Callable[[Bridge], Generator[T, None, None]], thread: Executor | None = None
+) -> AsyncGenerator[T, None]:
     """Run a blocking generator, an item at a time. Use `contextlib.aclosing`."""
     bridge = Bridge()
     generator = items(bridge)
     step: asyncio.Future[T | None] | None = None
     try:
         while True:
-            step = asyncio.ensure_future(asyncio.to_thread(next, generator, None))
+            step = asyncio.get_running_loop().run_in_executor(thread, next, generator, None)
             if (item := await asyncio.shield(step)) is None:
                 return
             yield item
