@@ -11,7 +11,8 @@ import torch
 
 from benchmarks.convert_support import trained
 from benchmarks.convert_support.blob_peers import PEER_TO_UNIVERSAL
-from benchmarks.harness import SHARDMILL, Contender, compare, report, scratch_folder
+from benchmarks.convert_support.plot import bar_chart
+from benchmarks.harness import SHARDMILL, Contender, compare, data_folder, report, scratch_folder
 
 CPU = {"DS_ACCELERATOR": "cpu"}
 CONVERT = (*SHARDMILL, "convert", "--workers", "2")
@@ -65,6 +66,7 @@ def main(parts: list[str]) -> None:
                 tag = trained.gpt2(stage)
                 results = compare([*to_universal(tag, out), reshard(tag, out)])
                 report(f"GPT-2 124M, stage {stage}, to universal", results, "cp -r")
+                (data_folder() / f"convert-z{stage}.svg").write_text(bar_chart([*results.values()]))
         for dtype, flag in (("float32", "fp32"), ("bfloat16", "bf16")) * ("weights" in parts):
             results = compare(to_weights(trained.gpt2(2), out, dtype, flag))
             report(f"GPT-2 124M, stage 2, to safetensors in {flag}", results, "shardmill")

@@ -82,6 +82,15 @@ def test_a_damaged_shard_is_named(kind, rank, tmp_path):
     assert path.name in str(raised.value.result)
 
 
+def test_model_states_of_another_step_are_refused_but_a_restarted_optimizer_is_not(tmp_path):
+    tag = copy_of(CASE, tmp_path)
+    rewrite(tag / MODEL, lambda tree: tree.update(global_steps=90))
+    assert "restarted" in convert(tag, tmp_path / "out")["warnings"][0]
+    rewrite(tag / MODEL, lambda tree: tree["module"]["embed.weight"].data.mul_(1.1))
+    with pytest.raises(ShardmillError, match=f"{MODEL} is at step 90 but the optimizer at 3"):
+        convert(tag, tmp_path / "other")
+
+
 def test_a_flipped_bit_in_padding_is_seen_too(tmp_path):
     tag = copy_of("z3-dp8-padding", tmp_path)
     flip(shard(tag, 7))

@@ -11,11 +11,18 @@ from shardmill_workers.checkpoint.folder import (
     name_some,
     optimizer_file_name,
 )
-from shardmill_workers.checkpoint.layouts import experts, flat, module, pipeline, ranks, stage3
+from shardmill_workers.checkpoint.layouts import (
+    consistency,
+    experts,
+    flat,
+    module,
+    pipeline,
+    ranks,
+    stage3,
+)
 from shardmill_workers.checkpoint.layouts.module import StateDict
 from shardmill_workers.checkpoint.layouts.stage0 import read_stage0
-from shardmill_workers.checkpoint.tensors import as_number
-from shardmill_workers.errors import DamagedFileError, UnsupportedError
+from shardmill_workers.errors import UnsupportedError
 
 
 async def describe_native(folder: TagFolder, reader: Reader) -> Checkpoint:
@@ -39,7 +46,7 @@ async def describe_native(folder: TagFolder, reader: Reader) -> Checkpoint:
     if first:
         grid = ranks.by_rank(folder, opened, len(model_states))
         layout, dp = "stage3" if is_stage3 else flat.flat_layout(first), len(grid[0])
-        _require_one_save(first, model_states[0], dp, config)
+        consistency.require_one_save(first, model_states[0], dp, config)
     if stage is None:
         stage = int(bool(config.zero("stage") or not config.is_known)) if first else 0
     checkpoint = Checkpoint(
@@ -47,7 +54,8 @@ async def describe_native(folder: TagFolder, reader: Reader) -> Checkpoint:
     )
     checkpoint.excludes_frozen = stage > 1 and metadata.get("frozen_param_shapes") is None
     await _read_shards(checkpoint, folder, reader, grid)
-    _warn(checkpoint)
+    await consistency.check_model_step(checkpoint)
+    consistency.warn_of_gaps(checkpoint)
     return checkpoint
 
 
@@ -81,16 +89,6 @@ def _refuse_unsupported(folder: TagFolder, file: TorchFile, tp: int, *, has_shar
     raise UnsupportedError(f"{folder.location} uses {kind}; that is not supported")
 
 
-def _require_one_save(shard: TorchFile, model_states: TorchFile, dp: int, config: Config) -> None:
-    stated = model_states.tree.get("dp_world_size", dp)
-    if stated != dp and not config.zero("mics_shard_size"):
-        raise DamagedFileError(
-            f"{model_states.location} is of {stated} ranks and {shard.name} of {dp}: {ranks.MIXED}"
-        )
-    if all(file.tree.get("ds_config") is not None for file in (shard, model_states)):
-        ranks.require_agreement([model_states, shard], "ds_config", lambda f: f.tree["ds_config"])
-
-
 async def _read_shards(
     checkpoint: Checkpoint, folder: TagFolder, reader: Reader, grid: list[list[TorchFile]]
 ) -> None:
@@ -104,7 +102,7 @@ async def _read_shards(
                 optimizers.append(stage3.read_stage3(grid[mp], file))
             else:
                 optimizers.append(flat.read_flat(grid[mp], file, checkpoint.config))
-    _require_one_step(checkpoint, optimizers, grid)
+    consistency.require_one_step(checkpoint, optimizers, grid)
     layers = await _read_layers(checkpoint, folder, reader, optimizers)
     for mp, optimizer in enumerate(optimizers):
         file = checkpoint.model_states[mp]
@@ -120,24 +118,6 @@ async def _read_shards(
             f"the model's state dict has entries that are not tensors ({name_some(others)}); "
             "only the model states keep them"
         )
-
-
-def _require_one_step(
-    checkpoint: Checkpoint, optimizers: Sequence[Optimizer], grid: list[list[TorchFile]]
-) -> None:
-    """Compare the ranks that share no partitioned group: other stages, slices and experts."""
-    for index in range(min(len(optimizer.groups) for optimizer in optimizers) if grid else 0):
-        steps = [
-            (files[0], as_number(variant[0].scalars.get("step")))
-            for optimizer, files in zip(optimizers, grid, strict=True)
-            for variant in optimizer.groups[index].variants
-            if variant and "step" in variant[0].scalars
-        ]
-        if other := next((item for item in steps if item[1] != steps[0][1]), None):
-            raise DamagedFileError(
-                f"{steps[0][0].location} and the ranks of {other[0].name} disagree on the step of "
-                f"group {index} ({steps[0][1]} and {other[1]}): {ranks.MIXED}"
-            )
 
 
 async def _read_layers(
@@ -214,24 +194,3 @@ async def _shard(
     return module.assemble_shard(
         optimizer, frozen, state_dict, metadata, trained=trained, holds_weights=not is_stage3
     )
-
-
-def _warn(checkpoint: Checkpoint) -> None:
-    if unchecked := [file.name for file in checkpoint.files if not file.has_crcs]:
-        checkpoint.warnings.append(
-            f"saved without CRCs, so damage to their data cannot be seen: {name_some(unchecked)}"
-        )
-    first = checkpoint.shards[0].optimizer
-    if checkpoint.layout == "stage0" and any(p.weight.dtype.size < 4 for p in first.parameters()):
-        checkpoint.warnings.append(
-            "no fp32 master weights were found in this stage 0 checkpoint, so the weights are the "
-            "model's own 16-bit ones"
-        )
-    taken, skipped = as_number(checkpoint.optimizer_step), checkpoint.metadata.get("skipped_steps")
-    step = checkpoint.step
-    is_known = type(taken) in (int, float) and type(skipped) is int
-    if is_known and step is not None and not step - (skipped or 0) <= taken <= step:
-        checkpoint.warnings.append(
-            f"{checkpoint.model_states[0].name} is at step {step} but the optimizer at "
-            f"{taken:g}; unless the optimizer was restarted, they are not from one save"
-        )
