@@ -52,9 +52,10 @@ def throughput() -> None:
     contenders = [
         Contender(name, [*command, who, dataset(), SEQ_LEN, 8, tokens], rate)
         for name, (who, tokens) in RUNS.items()
-        if who != "fms-fsdp" or "FMS_FSDP_CHECKOUT" in os.environ
     ]
-    runs = compare(contenders, warm_up=False)  # each warms itself up
+    runs = compare(contenders[:-1], warm_up=False)  # each warms itself up
+    if "FMS_FSDP_CHECKOUT" in os.environ:
+        runs |= compare(contenders[-1:], 1, warm_up=False)  # it takes a minute to fill its buffer
     rates = {name: list(map(rate, run.stdout)) for name, run in runs.items()}
     header = [f"Batches of 8 x {SEQ_LEN:,}", "Million tokens / CPU second", "Of the gather's"]
     rows = [
@@ -63,7 +64,7 @@ def throughput() -> None:
     ]
     print(markdown_table(header, rows))
     print("\nThe targets are half the gather's, and 10 times fms-fsdp's.")
-    if len(contenders) < len(RUNS):
+    if len(runs) < len(RUNS):
         print("fms-fsdp was not run: FMS_FSDP_CHECKOUT is not set.")
 
 

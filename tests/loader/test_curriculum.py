@@ -40,8 +40,20 @@ def test_difficulty_follows_the_schedule_and_no_sample_is_wasted(ranked, by, low
 @pytest.mark.parametrize(("by", "level"), [("percentile", 0), ("value", -1e30)])
 def test_batches_are_full_however_few_are_admitted(ranked, by, level):
     data, analysis = ranked
-    drawn = first_numbers(data, 20, curriculum=Curriculum(analysis, "hard", {0: level}, by=by))
+    drawn = first_numbers(
+        data, 20, curriculum=Curriculum(analysis, "hard", {0: level, 20: level, 21: 100}, by=by)
+    )
     assert sorted(drawn) == sorted([0, 200, 400, 600, 800] * 4)
+
+
+def test_a_schedule_that_never_admits_everything(ranked, caplog):
+    data, analysis = ranked
+    first_numbers(data, 1, curriculum=Curriculum(analysis, "hard", {0: 5, 9: 100}))
+    assert caplog.text == ""
+    first_numbers(data, 1, curriculum=Curriculum(analysis, "hard", {0: 0.05, 9: 1.0}))
+    assert "percentile 1 of hard, so it only ever draws 10 of 1000 windows; 100" in caplog.text
+    with pytest.raises(ValueError, match="admits nothing: its values are from -50 to 149"):
+        first_numbers(data, 1, curriculum=Curriculum(analysis, "hard", {0: -51}, by="value"))
 
 
 def test_an_analysis_on_a_blob_store(ranked, s3_url):

@@ -1,5 +1,6 @@
 """Curricula: a schedule of difficulty over the output of `shardmill analyze`."""
 
+import logging
 import math
 import os
 from collections.abc import Mapping
@@ -25,6 +26,8 @@ from shardmill_workers.storage import locations
 # Saved states rely on these two.
 _STAIRS = 128
 _SAMPLED_IDS = 64
+
+_log = logging.getLogger("shardmill.loader")
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,7 @@ class Ranking:
             starts.setdefault(pool, start)
         if list(starts) != sorted(starts) or not 0 < min(starts) <= max(starts) <= ids.tokens:
             raise DamagedFileError(f"{ids.index.location} is damaged; analyze again")
+        self._check_end(curriculum, max(stairs.values()), max(starts))
         self.stages = Stages(list(starts.values()), list(starts))
         sampled = self.windows(np.arange(_SAMPLED_IDS) * ids.tokens // _SAMPLED_IDS)
         self.identity = digest(list(starts.items()), sampled.tolist())
@@ -153,6 +157,23 @@ class Ranking:
                 f"{ids.data.location} names a window that does not exist; analyze again"
             )
         return windows
+
+    def _check_end(self, curriculum: Curriculum, level: Fraction, pool: int) -> None:
+        """A schedule in the wrong unit would train on a sliver of the data for ever."""
+        values, windows = self._analysis.values, self._analysis.windows
+        ends = np.array([0, values.tokens - 1]) * values.width
+        least, most = self._files.read_numbers(self._values, ends, values.dtype).tolist()
+        end = f"{curriculum.by} {float(level):g} of {curriculum.metric}"
+        if curriculum.by == "value" and level < least:
+            raise SettingsError(
+                f"the schedule ends at {end}, which admits nothing: "
+                f"its values are from {least:,} to {most:,}"
+            )
+        if pool < windows:
+            _log.warning(
+                "The curriculum ends at %s, so it only ever draws %d of %d windows; %s admits all",
+                *(end, pool, windows, most if curriculum.by == "value" else 100),
+            )
 
     def _pools(self, curriculum: Curriculum, levels: list[Fraction]) -> list[int]:
         """How many windows each level admits: equally hard ones together, and never none."""
