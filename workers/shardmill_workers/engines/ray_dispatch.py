@@ -66,6 +66,11 @@ def _visible_here(landmarks: Sequence[str]) -> list[str]:
     return list(by_folder.values())
 
 
+async def _nodes() -> list[dict[str, Any]]:
+    """Dead ones too."""
+    return await asyncio.to_thread(ray.nodes)
+
+
 def _usable_cpus(node: dict[str, Any]) -> float:
     return node["Resources"].get("CPU", 0) if node["Alive"] else 0
 
@@ -89,8 +94,8 @@ class Dispatcher:
         task = ray.remote(num_cpus=1, max_retries=0, scheduling_strategy="SPREAD")
         self._task: Any = task(_entry_point(__version__))
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        grantor: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(Grantor)
-        self._grantor = grantor.remote()
+        grantor: Any = ray.remote(Grantor)
+        self._grantor = grantor.options(num_cpus=0, scheduling_strategy=here).remote()
         self._phases: dict[str, Any] = {}
         self._flights: dict[int, _Flight] = {}
         self._dead: set[str] = set()
@@ -104,7 +109,7 @@ class Dispatcher:
                 num_cpus=0,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
             ).remote(None, ())
-            for node in ray.nodes()
+            for node in await _nodes()
             if _usable_cpus(node)
         ]
         deadline = time.monotonic() + _SURVEY_SECONDS
@@ -117,7 +122,7 @@ class Dispatcher:
     async def follow(self) -> NoReturn:
         """Report the cluster's size and the attempts' progress. Ends if the grantor dies."""
         while True:
-            nodes = await asyncio.to_thread(ray.nodes)
+            nodes = await _nodes()
             await self._take_news()
             self._give_up_nodes({node["NodeID"] for node in nodes if not node["Alive"]})
             self._count_cpus(int(sum(map(_usable_cpus, nodes))))
