@@ -109,7 +109,8 @@ def poll_during_conversions(
             if (job := daemon.client.wait(running[-1])).state != "succeeded":
                 raise RuntimeError(f"a conversion ended as {job.state}: {job.error}")
 
-    times = defaultdict(list)
+    times, process = defaultdict(list), psutil.Process(daemon.process.pid)
+    read_before = process.io_counters().read_bytes
     with ThreadPoolExecutor(CLIENTS + 1) as threads:
         converting = threads.submit(keep_converting)
         try:
@@ -120,6 +121,9 @@ def poll_during_conversions(
         finally:
             polled.set()
         converting.result()
+    # Some machines evict idle pages within seconds, which shows here.
+    read = process.io_counters().read_bytes - read_before
+    print(f"In this pass the daemon read {read / 1e6:.0f} MB from the disk.\n")
     return times
 
 

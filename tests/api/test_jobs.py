@@ -168,6 +168,11 @@ def test_a_wrong_call_is_a_problem(daemon, method, path, status):
     assert_problem(daemon.http.request(method, path), status)
 
 
+def test_head_works_and_a_wrong_method_is_told_the_right_ones(daemon):
+    assert daemon.http.head("/healthz").status_code == 200
+    assert daemon.http.put("/v1/jobs").headers["Allow"] == "GET, POST"
+
+
 def test_metrics_count_jobs_and_requests_under_bounded_labels(daemon, name):
     ended = 'shardmill_jobs_finished_total{kind="scripted",state="succeeded"}'
     wait_until(lambda: metric(daemon, "shardmill_running_jobs") == 0)

@@ -124,6 +124,14 @@ def test_a_daemons_refusals_are_messages():
     assert "SHARDMILL_TOKEN" in run("jobs", "list", "--token", "wrong", status=1).stderr
 
 
+def test_a_full_disk_under_stdout_is_a_message(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    with open("/dev/full", "w") as full:
+        command = [*COMMAND, "scripted", "out", "--json"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (done.returncode, done.stderr) == (1, "error: [Errno 28] No space left on device\n")
+
+
 def test_ctrl_c_cancels_and_removes_the_work():
     assert signal_at_the_gate(signal.SIGINT) == 130
     assert entries(".") == []

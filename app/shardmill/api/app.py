@@ -8,7 +8,7 @@ from shardmill import dashboard
 from shardmill.api.guard import Guard, Policy
 from shardmill.api.openapi import openapi_document
 from shardmill.api.problems import explain_errors
-from shardmill.api.routes import router
+from shardmill.api.routes import refuse_method, router
 from shardmill.jobs.service import JobService
 
 
@@ -22,4 +22,5 @@ def create_app(service: JobService, policy: Policy, most_body_bytes: int) -> Fas
     app.include_router(dashboard.router)
     app.add_middleware(Guard, policy=policy, metrics=service.metrics)
     explain_errors(app)
+    app.add_exception_handler(405, refuse_method)
     return app

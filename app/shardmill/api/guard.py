@@ -99,12 +99,14 @@ class Guard:
             await send(message)
 
         refusal = self._policy.refusal(scope["method"], scope["path"], Headers(scope=scope))
+        method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
+        if method == "HEAD":  # some probes use it; uvicorn leaves the body out
+            scope = {**scope, "method": "GET"}
         try:
             await (refusal or self._app)(scope, receive, send_and_note)
         finally:
             # Labels come from fixed sets, so that no caller can make them grow.
             route = getattr(scope.get("route"), "path", "other")
-            method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
             self._metrics.requests.labels(method, route, status).inc()
             if b"wait=" not in scope["query_string"]:
                 self._metrics.request_seconds.labels(route).observe(time.monotonic() - started)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, HTTPException, Path, Query, Request, Response
+from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
 from shardmill.api.problems import answer, problem
@@ -47,6 +48,14 @@ def _etag(record: Record) -> str:
 
 def _job(record: Record, status: int = 200, **headers: str) -> Response:
     return answer(document(record), status, {"ETag": _etag(record), **headers})
+
+
+async def refuse_method(request: Request, _error: Exception) -> Response:
+    """Starlette would name the methods of the path's first route only."""
+    path = request.scope["path"]
+    routes = [r for r in router.routes if isinstance(r, APIRoute) and r.path_regex.match(path)]
+    allowed = ", ".join(sorted(method for r in routes for method in r.methods or ())) or "GET"
+    return problem(405, f"this path takes {allowed}", headers={"Allow": allowed})
 
 
 async def _json_body(request: Request) -> bytes:

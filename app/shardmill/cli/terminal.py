@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -87,7 +88,11 @@ def reporting_errors(as_json: bool = False) -> Iterator[None]:
     except (ShardmillError, OSError) as error:
         expected = error if isinstance(error, ShardmillError) else StorageError(str(error))
         described = describe_error(expected)
-        if as_json:
-            print_json({"error": described})
         tell(f"error: {described['detail']}")
+        try:
+            with printing_safely():
+                if as_json:
+                    print_json({"error": described})
+        except OSError:  # standard output is at fault, and Python would try it again on exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(exit_status(described))

@@ -18,6 +18,7 @@ from pydantic import BaseModel, ValidationError
 
 from shardmill.client.errors import APIError, DaemonUnreachableError
 from shardmill.jobs.models import Job, JobPage, JobSummary, Problem, State
+from shardmill_workers.errors import UsageError
 from shardmill_workers.pipeline.request import JobRequest
 
 T = TypeVar("T")
@@ -58,7 +59,12 @@ def submit(
     # With a key, a submission whose answer was lost can be sent again.
     key = idempotency_key or uuid.uuid4().hex
     headers = {"Content-Type": "application/json", "Idempotency-Key": key}
-    content = json.dumps(body, default=os.fspath)
+    try:
+        content = json.dumps(body, default=os.fspath, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise UsageError(
+            "a daemon takes only names that are valid UTF-8; rename the file"
+        ) from None
     response = yield from _call(link, "POST", "/v1/jobs", content=content, headers=headers)
     return _parse(link, response, Job)
 
