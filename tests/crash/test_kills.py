@@ -19,6 +19,7 @@ import psutil
 import pytest
 
 from shardmill_workers import storage
+from shardmill_workers.errors import StorageError
 from shardmill_workers.pipeline import areas
 from shardmill_workers.storage import locations
 from tests.crash.workloads import KILLS, KINDS, SEED, Workload
@@ -74,7 +75,13 @@ class Trial:
         return was_under_way
 
     def visible(self):
-        return {n: data for n, data in read_tree(self.place).items() if areas.NAME not in n}
+        """A store may still be serving the dead process's last requests, so look until it rests."""
+        while True:
+            before = asyncio.run(storage.walk(self.place))
+            with suppress(StorageError):
+                tree = read_tree(self.place)
+                if asyncio.run(storage.walk(self.place)) == before:
+                    return {name: data for name, data in tree.items() if areas.NAME not in name}
 
     def assert_no_mixture(self):
         """Where a marker shows, all other files are there, and of the same output."""
