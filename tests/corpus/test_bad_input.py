@@ -146,3 +146,13 @@ def test_a_wrong_request_is_refused_before_any_work(mill, options):
     with pytest.raises(UsageError) as caught:
         mill.request("absent.jsonl", **options)
     assert caught.value.field in options
+
+
+def test_text_and_json_are_not_silently_taken_for_each_other(mill):
+    reprs = mill.file(b"{'body': 'a'}\n", "reprs")
+    assert "it is plain text" in refusal(mill, reprs, json_keys="body")
+    quoted = mill.file(b'["Hello" he said]\nand left\n', "story.txt")
+    assert "pass --input-format text" in refusal(mill, quoted)
+    assert mill.texts(quoted, input_format="text") == ['["Hello" he said]', "and left"]
+    indented = mill.file(b'{"text": "a\n {"text": "b"}\n {"text": "c"}\n')
+    assert mill.texts(indented, skip_bad=True) == ["b", "c"]

@@ -20,12 +20,16 @@ def sources_and_prefix(
         prefix = remaining.pop()
     sources = (*(inputs or ()), *remaining)
     if prefix is None or not sources:
-        raise UsageError("name what to read and then the output prefix: SRC... PREFIX", "source")
+        raise UsageError(
+            "name what to read and then the output prefix, SRC... PREFIX, "
+            "before any option that takes several words",
+            "source",
+        )
     return sources, prefix
 
 
 def _is_key(word: str) -> bool:
-    return not word.startswith("-") and "/" not in word and not os.path.isfile(word)
+    return not (word.startswith("-") or "/" in word or "*" in word or os.path.isfile(word))
 
 
 class SeveralKeysCommand(TyperCommand):

@@ -32,9 +32,11 @@ def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
 
 def _show(result: dict[str, Any]) -> None:
     read, dropped = result["input"], result["dropped"]
+    formats = ", ".join("plain text" if name == "text" else name for name in read["formats"])
     print(
         f"Read {counted(read['documents'], 'document')} from {counted(read['files'], 'file')} "
-        f"({format_size(read['bytes'])}); tokenized with {result['tokenizer']['engine']}"
+        f"({format_size(read['bytes'])} of {formats}); "
+        f"tokenized with {result['tokenizer']['engine']}"
     )
     for dataset in result["outputs"]:
         print(f"Wrote {describe_dataset(dataset)}")

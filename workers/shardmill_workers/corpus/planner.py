@@ -44,7 +44,7 @@ class _PreprocessPlan(Plan):
         )
         results = await tokenize_chunks(run, corpus.chunks, settings)
         by_key = [list(found) for found in zip(*(r["outputs"] for r in results), strict=True)]
-        for key, stored in zip(request.json_keys, by_key, strict=True):
+        for key, stored in zip(request.keys, by_key, strict=True):
             if not any(part["sequences"] for part in stored):
                 raise ShardmillError(
                     f"no document to write: {key!r} is empty in all {taken:,} that were read"
@@ -57,9 +57,7 @@ class _PreprocessPlan(Plan):
         }
         outputs = [
             {"key": key, **dataset, "empty": taken - dataset["documents"]}
-            for key, dataset in zip(
-                request.json_keys, await self.output.write(run, parts), strict=True
-            )
+            for key, dataset in zip(request.keys, await self.output.write(run, parts), strict=True)
         ]
         if len(outputs) > 1 and any(output["empty"] for output in outputs):
             run.warn("empty texts were dropped, so the keys' datasets may not line up by number")
@@ -134,7 +132,7 @@ async def plan_preprocess(request: PreprocessRequest) -> Plan:
         )
     if request.seed is not None and not request.shuffle:
         warnings.append("--seed changes nothing without --shuffle")
-    options = ReadOptions(tuple(request.json_keys), request.input_format, request.text_unit)
+    options = ReadOptions(request.keys, request.input_format, request.text_unit)
     stem, level = locations.name(request.destination), "sentence" if sentences else "document"
     output = Output(
         locations.parent(request.destination),

@@ -58,7 +58,7 @@ class _DatasetRequest(JobRequest):
         examples=[["data/corpus.jsonl"]],
     )
     destination: str = option("The prefix of the files to write.", examples=["data/corpus"])
-    shard_size: str | None = option(
+    shard_size: int | str | None = option(
         "Write several pairs, each .bin at most this large (20GB), and a manifest.", None
     )
     overwrite: bool = option("Replace an earlier output with this prefix.", False)
@@ -110,7 +110,7 @@ class PreprocessRequest(_DatasetRequest):
     merge_file: str | None = option("GPT-2's merges.txt.", None)
     tokenizer_engine: TokenizerEngine = option("`tokenizers` rules out faster engines.", "auto")
     no_special_tokens: bool = option("Leave out the tokenizer's start and end tokens.", False)
-    json_keys: tuple[str, ...] = option(
+    json_keys: tuple[str, ...] | str = option(
         "The keys or columns with text, each giving a dataset; `meta.title` is nested.", ("text",)
     )
     input_format: InputFormat = option("How to read text files, if not by content.", "auto")
@@ -146,9 +146,14 @@ class PreprocessRequest(_DatasetRequest):
         self._check_keys()
         self._check_tokenizer()
 
-    def _check_keys(self) -> None:
+    @property
+    def keys(self) -> tuple[str, ...]:
         keys = self.json_keys
-        if isinstance(keys, str) or not 1 <= len(set(keys)) == len(keys) <= _MOST_KEYS:
+        return tuple(keys.split(",") if isinstance(keys, str) else keys)
+
+    def _check_keys(self) -> None:
+        keys = self.keys
+        if not 1 <= len(set(keys)) == len(keys) <= _MOST_KEYS:
             raise UsageError(f"--json-keys takes 1 to {_MOST_KEYS} different keys", "json_keys")
         for key in keys:
             if not _KEY.fullmatch(key):

@@ -8,6 +8,7 @@ from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.corpus.chunks import Chunk
 from shardmill_workers.corpus.reading.decoding import HEAD_BYTES
+from shardmill_workers.corpus.reading.detection import is_named_json
 from shardmill_workers.corpus.reading.pieces import Piece, divisible_format
 from shardmill_workers.corpus.reading.records import ReadOptions
 from shardmill_workers.corpus.scan_task import (
@@ -137,9 +138,11 @@ class Scanner:
 
     def _failure(self, fault: Fault, lines_before: int) -> DamagedFileError:
         leaves_out = "what cannot be read" if fault["ends_file"] else "such records"
-        return DamagedFileError(
-            f"{_describe(fault, lines_before)}. --skip-bad leaves out {leaves_out}"
-        )
+        remedy = f"--skip-bad leaves out {leaves_out}"
+        is_first = fault["line"] + lines_before == 1 and "JSON" in fault["reason"]
+        if is_first and not is_named_json(fault["location"]):
+            remedy = f"If it is plain text, pass --input-format text; if not, {remedy}"
+        return DamagedFileError(f"{_describe(fault, lines_before)}. {remedy}")
 
     def _add(self, work: ScanWork, result: ScanResult, room: int | None = None) -> None:
         corpus, piece = self._corpus, work.pieces[0]

@@ -23,6 +23,10 @@ _REFUSED = {
 }
 
 
+def is_named_json(location: str) -> bool:
+    return _JSON_NAME.search(locations.name(location)) is not None
+
+
 def table_format(head: bytes) -> Format | None:
     if re.match(rb"PAR1[\x00-\x08\x0e-\x1f]", head):
         return "parquet"
@@ -56,6 +60,8 @@ def _json_layout(lines: list[bytes]) -> Format:
         is_array = second_is_element or any(line.startswith(b",") for line in lines)
         return "json" if is_array or not objects_follow else "jsonl"
     spans_lines = lines[0].startswith(b"{") and len(lines) > 1 and not _is_json(lines[0])
+    whole = lines[1:-1] or lines[1:]  # the last may be cut
+    objects_follow |= all(line.lstrip().startswith(b"{") and _is_json(line) for line in whole)
     return "json" if spans_lines and not objects_follow else "jsonl"
 
 
@@ -68,7 +74,7 @@ def text_format(head: bytes, location: str, wanted: str) -> Format:
     name = locations.name(location)
     if (
         wanted == "json"
-        or _JSON_NAME.search(name)
+        or is_named_json(location)
         or _JSON_START.match(head)
         or 2 * sum(bool(_OBJECT_LINE.match(line)) for line in lines) >= max(len(lines), 1)
     ):
@@ -76,7 +82,8 @@ def text_format(head: bytes, location: str, wanted: str) -> Format:
     if b"\0" in head:
         raise BadFileError(
             "it has NUL bytes, and is neither JSON, Parquet nor Arrow; "
-            "if it is text all the same, pass --input-format text",
+            "if it is UTF-16, save it with a BOM or as UTF-8; "
+            "if it is UTF-8 text all the same, pass --input-format text",
             line=0,
         )
     if head and (match := _TABLE_NAME.search(name)):

@@ -25,6 +25,11 @@ class Piece:
         return self.format in ("jsonl", "text")
 
 
+def _allows_text(options: ReadOptions) -> bool:
+    """Whoever names a key expects records, unless they say that it is text."""
+    return options.keys == ("text",) or (len(options.keys) == 1 and options.input_format == "text")
+
+
 def divisible_format(head: bytes, location: str, options: ReadOptions) -> Format | None:
     """The format of a file that starts so, if ranges of it can be read by themselves."""
     if table := detection.table_format(head):
@@ -37,7 +42,7 @@ def divisible_format(head: bytes, location: str, options: ReadOptions) -> Format
         found = detection.text_format(head, location, options.input_format)
     except BadFileError:
         return None  # reading it reports that
-    is_text_lines = found == "text" and options.text_unit == "line" and len(options.keys) == 1
+    is_text_lines = found == "text" and options.text_unit == "line" and _allows_text(options)
     return found if found == "jsonl" or is_text_lines else None
 
 
@@ -58,8 +63,8 @@ def open_piece(
         detection.refuse_foreign(head)
         head, blocks = decoding.as_utf8(head, blocks)
         found = detection.text_format(head, piece.file.location, options.input_format)
-        if found == "text" and len(keys) > 1 and head.strip():
-            raise BadFileError("it is plain text, which cannot give several --json-keys", line=0)
+        if found == "text" and not _allows_text(options) and head.strip():
+            raise BadFileError("it is plain text, not JSON, so it has no --json-keys", line=0)
     if found == "json":
         return found, batches_of(json_records(blocks), keys)
     if found == "jsonl" or len(keys) > 1:
