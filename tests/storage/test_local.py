@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -53,3 +55,15 @@ async def test_a_link_does_not_lead_out_of_the_roots(tmp_path):
         for touch in (storage.stat, lambda path: storage.write_file(path, b"")):
             with pytest.raises(StorageError, match="outside the daemon's roots"):
                 await touch(f"{tmp_path}/root/link/secret")
+
+
+FINISH_AT_EXIT = """
+import asyncio, atexit
+from shardmill_workers.storage.group_commit import in_two_rounds
+atexit.register(lambda: asyncio.run(in_two_rounds(lambda: print(1), lambda: print(2))))
+"""
+
+
+def test_a_file_can_be_finished_while_python_exits():
+    done = subprocess.run([sys.executable, "-c", FINISH_AT_EXIT], capture_output=True, timeout=120)
+    assert (done.stdout, done.stderr) == (b"1\n2\n", b"")

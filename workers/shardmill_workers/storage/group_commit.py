@@ -56,7 +56,11 @@ def _start(loop: asyncio.AbstractEventLoop) -> None:
     members = [member for member in _forming.pop(loop) if not member.done.cancelled()]
     for first in range(0, len(members), _MOST_IN_A_GROUP):
         group = members[first : first + _MOST_IN_A_GROUP]
-        running = loop.run_in_executor(_threads(os.getpid()), _run, group)
+        try:
+            running = loop.run_in_executor(_threads(os.getpid()), _run, group)
+        except RuntimeError:  # Python is exiting, and a pool takes no more work
+            running = loop.create_future()
+            running.set_result(_run(group))
         running.add_done_callback(partial(_answer, group))
 
 
