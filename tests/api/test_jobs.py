@@ -86,7 +86,7 @@ def test_a_repeated_post_with_an_idempotency_key_gives_the_same_job(daemon, name
 
 def test_lists_are_filtered_and_paged_newest_first(daemon):
     made = [daemon.run("verify", source=f"missing-{number}").id for number in range(5)]
-    listed, query = [], {"kind": "verify", "state": ["failed", "queued"], "limit": 2}
+    listed, query = [], {"kind": "verify", "state": ["running", "failed,queued"], "limit": 2}
     for _ in range(3):
         page = daemon.http.get("/v1/jobs", params=query).json()
         listed += [job["id"] for job in page["jobs"]]
@@ -155,6 +155,7 @@ def test_a_wrong_body_is_refused_by_field(daemon, body, status, field):
     [
         ("GET", "/v1/jobs?limit=0", 422),
         ("GET", "/v1/jobs?state=done", 422),
+        ("GET", "/v1/jobs?status=failed", 422),
         ("GET", "/v1/jobs?cursor=99999999999999999999", 422),
         ("GET", f"/v1/jobs/{'0' * 32}?wait=nan", 422),
         ("GET", f"/v1/jobs/{'0' * 32}?wait=5", 404),

@@ -8,6 +8,7 @@ import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import numpy as np
 import pytest
 
 from shardmill import (
@@ -84,7 +85,7 @@ def test_a_jobs_whole_life(daemon, connect, tmp_path):
             call("wait", job, 0.2)
         call("cancel", job.id)
         assert call("wait", job).state == "cancelled"
-        assert job.id in [each.id for each in call("list", state=["cancelled"]).jobs]
+        assert job.id in [each.id for each in call("list", state=["cancelled"])]
         call("retry", job)
 
         def open_gate(seen):
@@ -102,8 +103,9 @@ def test_a_jobs_whole_life(daemon, connect, tmp_path):
 
 def test_a_refusal_names_its_fields(daemon, connect):
     with connect(daemon.url) as call, pytest.raises(APIError) as caught:
-        call("submit", {"kind": "convert", "source": "a"}, format="onnx")
-    assert (caught.value.status, set(caught.value.errors)) == (422, {"destination", "format"})
+        call("submit", {"kind": "convert", "source": "a"}, format="onnx", dp=np.int64(2), dst="b")
+    assert set(caught.value.errors) == {"destination", "format", "dst"}
+    assert "its fields are source" in caught.value.detail
 
 
 def test_a_wait_outlasts_a_restart(daemon):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, HTTPException, Path, Query, Request, Response
 from fastapi.routing import APIRoute
+from pydantic import BeforeValidator
 from starlette.requests import ClientDisconnect
 
 from shardmill.api.problems import answer, problem
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 else:
     Kind = Literal[tuple(KINDS)]
 JobId = Annotated[str, Path(alias="id", description="The job's id.")]
+_COMMAS = BeforeValidator(lambda values: [word for each in values for word in each.split(",")])
+_LIST_PARAMETERS = ("state", "kind", "limit", "cursor")
 
 router = APIRouter()
 
@@ -124,14 +127,18 @@ async def submit_job(
 @router.get("/v1/jobs", response_model=JobPage, responses=_refusals(422), tags=["jobs"])
 async def list_jobs(
     request: Request,
-    state: Annotated[list[State] | None, Query(description="Any of these.")] = None,
-    kind: Annotated[list[Kind] | None, Query(description="Any of these.")] = None,
+    state: Annotated[list[State] | None, _COMMAS, Query(description="Any of these.")] = None,
+    kind: Annotated[list[Kind] | None, _COMMAS, Query(description="Any of these.")] = None,
     limit: Annotated[int, Query(ge=1, le=LARGEST_PAGE, description="Jobs on a page.")] = 50,
     cursor: Annotated[
         str | None, Query(pattern="^[0-9]{1,18}$", description="A page's `next_cursor`.")
     ] = None,
 ) -> Response:
     """List jobs, the newest first, without their results."""
+    # A misspelt filter would give every job to a script that goes on to cancel them.
+    if unknown := [name[:100] for name in request.query_params if name not in _LIST_PARAMETERS]:
+        detail = f"{unknown[0]} is not a parameter; use {', '.join(_LIST_PARAMETERS)}"
+        return problem(422, detail, [(unknown[0], detail)])
     before = None if cursor is None else int(cursor)
     records, following = await _service(request).page(state or (), kind or (), before, limit)
     next_cursor = None if following is None else str(following)

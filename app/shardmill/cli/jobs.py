@@ -102,10 +102,7 @@ def _list(
     as_json: AsJson = False,
 ) -> None:
     """List jobs, the newest first."""
-    filters: dict[str, Any] = {
-        name: [word for value in values or () for word in value.split(",")]
-        for name, values in (("state", state), ("kind", kind))
-    }
+    filters: dict[str, Any] = {"state": state, "kind": kind}
     jobs: list[JobSummary] = []
     while len(jobs) < limit:
         page = client.list(**filters, limit=min(limit - len(jobs), _LARGEST_PAGE), cursor=cursor)

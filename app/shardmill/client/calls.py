@@ -58,15 +58,25 @@ def submit(
     body = {**({"kind": request} if isinstance(request, str) else request or {}), **fields}
     # With a key, a submission whose answer was lost can be sent again.
     key = idempotency_key or uuid.uuid4().hex
+    if not (key.isascii() and key.isprintable() and key == key.strip()):
+        raise UsageError("an idempotency key must be printable ASCII, with no space at its ends")
     headers = {"Content-Type": "application/json", "Idempotency-Key": key}
     try:
-        content = json.dumps(body, default=os.fspath, ensure_ascii=False).encode()
+        content = json.dumps(body, default=_as_json, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise UsageError(
             "a daemon takes only names that are valid UTF-8; rename the file"
         ) from None
     response = yield from _call(link, "POST", "/v1/jobs", content=content, headers=headers)
     return _parse(link, response, Job)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # numpy's and torch's numbers
+        return value.tolist()
+    raise TypeError(f"a job's field cannot hold a {type(value).__name__}")
 
 
 def _chosen_fields(request: JobRequest) -> dict[str, Any]:

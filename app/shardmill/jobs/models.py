@@ -3,6 +3,7 @@
 Fields that a later daemon adds are kept, so an older client still reads its answers.
 """
 
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, Literal
 
@@ -85,6 +86,16 @@ class JobPage(_Model):
 
     jobs: list[JobSummary]
     next_cursor: str | None = Field(description="The `cursor` of the next page, if there is one.")
+
+    def __iter__(self) -> Iterator[JobSummary]:  # type: ignore[override]
+        """The jobs, where pydantic would give the fields."""
+        return iter(self.jobs)
+
+    def __len__(self) -> int:
+        return len(self.jobs)
+
+    def __getitem__(self, index: int) -> JobSummary:
+        return self.jobs[index]
 
 
 class FieldError(_Model):

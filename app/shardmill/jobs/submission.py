@@ -16,6 +16,7 @@ from shardmill_workers.errors import UsageError
 from shardmill_workers.pipeline.request import JobRequest, option
 
 MOST_PRIORITY = 100
+_NO_SUCH_FIELD = "This kind has no such field"
 
 KINDS: dict[str, type[JobRequest]] = {
     request_type.kind: request_type for request_type in get_args(kinds.AnyRequest)
@@ -74,6 +75,9 @@ def _refusal(faults: list[ErrorDetails]) -> InvalidError | MalformedError:
     for fault in faults[:100]:
         field = str(fault["loc"][1])[:100] if len(fault["loc"]) > 1 else None
         unknown = fault["type"] == "unexpected_keyword_argument"
-        by_field.setdefault(field, "This kind has no such field" if unknown else fault["msg"])
+        by_field.setdefault(field, _NO_SUCH_FIELD if unknown else fault["msg"])
     detail = "; ".join(f"{field or 'the body'}: {text}" for field, text in by_field.items())
+    if _NO_SUCH_FIELD in by_field.values():
+        known = (field.name for field in dataclasses.fields(KINDS[str(first["loc"][0])]))
+        detail += f"; its fields are {', '.join(known)} and priority"
     return InvalidError(detail, list(by_field.items()))
