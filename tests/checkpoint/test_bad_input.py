@@ -93,8 +93,8 @@ def test_model_states_of_another_step_are_refused_but_a_restarted_optimizer_is_n
 
 def test_a_flipped_bit_in_padding_is_seen_too(tmp_path):
     tag = copy_of("z3-dp8-padding", tmp_path)
-    flip(shard(tag, 7))
-    with pytest.raises(ShardmillError, match=r"rank_7.*CRC"):
+    flip(shard(tag, 4))
+    with pytest.raises(ShardmillError, match=r"rank_4.*CRC"):
         convert(tag, tmp_path / "out")
 
 

@@ -1,11 +1,13 @@
 """The settings of a run's `ds_config` that decide how its state is laid out."""
 
+from contextlib import suppress
 from typing import Any
 
 from shardmill_workers.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from shardmill_workers.formats.inert import same
 
 DEFAULT_SUB_GROUP_SIZE = 10**9
+_TRUE_WORDS = ("true", "yes", "on", "1", "t", "y")
 
 # Ranks may log and swap to places of their own.
 _PER_RANK_KEYS = frozenset(
@@ -29,8 +31,18 @@ class Config:
     def zero(self, *keys: str) -> Any:
         return self.get("zero_optimization", *keys)
 
+    def flag(self, *keys: str) -> bool:
+        """DeepSpeed takes words for booleans, and saves them as they were written."""
+        value = self.get(*keys)
+        return value.lower() in _TRUE_WORDS if isinstance(value, str) else value == 1
+
+    def zero_flag(self, key: str) -> bool:
+        return self.flag("zero_optimization", key)
+
     def count(self, *keys: str) -> int | None:
         value = self.get(*keys)
+        with suppress(ValueError):
+            value = float(value) if isinstance(value, str) else value
         return int(value) if type(value) in (int, float) and 0 <= value < 1 << 63 else None
 
     @property
@@ -40,16 +52,18 @@ class Config:
 
     @property
     def model_dtype(self) -> DType:
-        if self.get("bf16", "enabled") is True or self.get("bfloat16", "enabled") is True:
+        if self.flag("bf16", "enabled") or self.flag("bfloat16", "enabled"):
             return BFLOAT16
-        return FLOAT16 if self.get("fp16", "enabled") is True else FLOAT32
+        return FLOAT16 if self.flag("fp16", "enabled") else FLOAT32
 
     @property
     def offloads_to_nvme(self) -> bool:
         return bool(self.zero("offload_optimizer", "device") == "nvme")
 
     def uses_bf16_optimizer(self, stage: int) -> bool:
-        offloads = self.zero("offload_optimizer", "device") == "cpu" or self.zero("cpu_offload")
+        offloads = self.zero("offload_optimizer", "device") == "cpu" or self.zero_flag(
+            "cpu_offload"
+        )
         is_bf16 = self.model_dtype == BFLOAT16
         wide_gradients = self.get("data_types", "grad_accum_dtype") == "fp32"
         return bool(stage == 1 and is_bf16 and wide_gradients and not offloads)

@@ -8,14 +8,17 @@ from shardmill_workers import storage
 from shardmill_workers.checkpoint import record
 from shardmill_workers.checkpoint.destination import find_pointers, owned_entries, refuse_overlap
 from shardmill_workers.checkpoint.files import crc_error, interpreting
-from shardmill_workers.checkpoint.finished import FinishedPlan
 from shardmill_workers.checkpoint.folder import name_some
 from shardmill_workers.checkpoint.layouts.patterns import read_user_patterns
 from shardmill_workers.checkpoint.layouts.tensor_parallel import REPLICAS_DIFFER
 from shardmill_workers.checkpoint.merging import merge
 from shardmill_workers.checkpoint.opening import Source, open_source
 from shardmill_workers.checkpoint.requests import ConvertRequest
-from shardmill_workers.checkpoint.shortcuts import earlier_output, fitting_source
+from shardmill_workers.checkpoint.shortcuts import (
+    earlier_output,
+    fitting_source,
+    nothing_to_convert,
+)
 from shardmill_workers.checkpoint.targets import bundle, write_merged
 from shardmill_workers.checkpoint.targets.product import Product
 from shardmill_workers.checkpoint.targets.zero import write_zero
@@ -75,14 +78,14 @@ async def plan_conversion(request: ConvertRequest) -> Plan:
         "if_needed": request.if_needed,
     }
     origin = record.origin(source.checkpoint, request, patterns)
-    if request.if_needed and (found := fitting_source(source, request)):
-        return FinishedPlan(result=result | found, warnings=tuple(source.warnings))
+    if request.if_needed and (found := await fitting_source(source, request)):
+        return await nothing_to_convert(source, request, result | found)
     refuse_overlap(source, request)
     if request.if_needed and (found := await earlier_output(request, origin)):
-        return FinishedPlan(result=result | found, warnings=tuple(source.warnings))
+        return await nothing_to_convert(source, request, result | found)
 
     product = await _produce(source, request, patterns)
-    pointers = await find_pointers(product, request)
+    pointers = await find_pointers(product.pointer, request.destination, request, product.warnings)
     owns = await owned_entries(product, request)
     if not request.is_drop_in:
         text = record.record_bytes(origin, product.outputs, product.result)

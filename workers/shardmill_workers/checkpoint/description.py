@@ -74,6 +74,8 @@ class Optimizer:
     """What else DeepSpeed keeps for it, such as the loss scaler."""
     obstacle: str | None = None
     """Why its states are left out, if they are. The weights are still right."""
+    leading: dict[str, tuple[str, int, int]] = field(default_factory=dict)
+    """By each rank's file, in stages 1 and 2: a parameter, and the start and length of its part."""
     held: Counter[str] = field(default_factory=Counter)
     padding: Counter[str] = field(default_factory=Counter)
     """By the name of each rank's file: its elements of one state, and those that only fill up."""
@@ -111,6 +113,8 @@ class Checkpoint:
     files: list[TorchFile]
     """Every file that the description rests on."""
     excludes_frozen: bool = False
+    absent: list[str] = field(default_factory=list)
+    """Missing files that DeepSpeed's own loader needs, but the description does without."""
     warnings: list[str] = field(default_factory=list)
 
     @property

@@ -30,20 +30,22 @@ def refuse_overlap(source: Source, request: ConvertRequest) -> None:
         )
 
 
-async def find_pointers(product: Product, request: ConvertRequest) -> tuple[tuple[str, str], ...]:
-    parent, name = locations.parent(request.destination), locations.name(request.destination)
-    if product.pointer is None or parent == request.destination:
+async def find_pointers(
+    file_name: str | None, folder: str, request: ConvertRequest, warnings: list[str]
+) -> tuple[tuple[str, str], ...]:
+    parent, name = locations.parent(folder), locations.name(folder)
+    if file_name is None or parent == folder:
         return ()
-    pointer = locations.join(parent, product.pointer)
-    if product.pointer == zero.POINTER and not request.set_latest:
+    pointer = locations.join(parent, file_name)
+    if file_name == zero.POINTER and not request.set_latest:
         try:
             existing = await storage.stat(pointer)
             named = await read_pointer(existing) if existing else name
         except ShardmillError as error:
-            product.warnings.append(f"no `latest` was written: {error}")
+            warnings.append(f"no `latest` was written: {error}")
             return ()
         if named != name:
-            product.warnings.append(
+            warnings.append(
                 f"{pointer} was left alone, so DeepSpeed will still follow it to {named!r:.200}; "
                 f"load with tag={name!r}, or convert with --set-latest"
             )

@@ -10,7 +10,7 @@ from shardmill_workers.checkpoint.config import Config
 from shardmill_workers.checkpoint.description import WEIGHT, Checkpoint, plain_settings
 from shardmill_workers.checkpoint.files import Reader, interpreting
 from shardmill_workers.checkpoint.finished import FinishedPlan
-from shardmill_workers.checkpoint.folder import MissingFilesError, TagFolder, model_file_name
+from shardmill_workers.checkpoint.folder import MissingFilesError, TagFolder
 from shardmill_workers.checkpoint.layouts import describe
 from shardmill_workers.checkpoint.layouts.patterns import read_user_patterns
 from shardmill_workers.checkpoint.merging import Model, merge, shard_parameters
@@ -167,13 +167,6 @@ def _stated(metadata: dict[str, Any]) -> dict[str, Any]:
     return {key: _plain(value) for key, value in stated.items()}
 
 
-def _missing_model_states(folder: TagFolder, checkpoint: Checkpoint) -> list[str]:
-    """A conversion does without them, but DeepSpeed's own loader does not."""
-    ranks = ((mp, dp) for mp in range(len(checkpoint.shards)) for dp in range(checkpoint.dp))
-    missing = (rank for rank in ranks if rank not in folder.stage3_model_files)
-    return [model_file_name(*rank) for rank in missing] if checkpoint.layout == "stage3" else []
-
-
 async def _describe_whole(
     checkpoint: Checkpoint, request: InspectRequest, size: int, warnings: list[str]
 ) -> dict[str, Any]:
@@ -208,7 +201,7 @@ async def plan_inspection(request: InspectRequest) -> Plan:
             with interpreting(first.location):
                 result |= _stated((await Reader().open(first)).tree)
     else:
-        missing = _missing_model_states(folder, checkpoint)
+        missing = checkpoint.absent
         with interpreting(folder.location):
             result |= await _describe_whole(checkpoint, request, size, warnings)
     result |= {

@@ -39,6 +39,11 @@ async def _step_of(folder: TagFolder) -> int:
     return step if type(step) is int else 1 << 63
 
 
+async def _is_original(folder: TagFolder) -> bool:
+    of_bundle = locations.join(locations.parent(folder.location), RECORD_FILE)
+    return not (folder.file(RECORD_FILE) or await storage.stat(of_bundle))
+
+
 async def _require_whole(folder: TagFolder, whole_run: bool) -> None:
     if not folder.is_checkpoint:
         raise DamagedFileError("it has no checkpoint files yet")
@@ -54,7 +59,7 @@ async def _newest_complete(run: TagFolder, whole_run: bool) -> Found:
     candidates = [] if run.is_checkpoint else await locating.find_candidates(run)
     if not candidates:
         return await locating.locate(run, None)
-    ranked = [(await _step_of(c), c.file(RECORD_FILE) is None, c) for c in candidates]
+    ranked = [(await _step_of(c), await _is_original(c), c) for c in candidates]
     skipped = []
     for *_, folder in sorted(ranked, key=lambda item: item[:2], reverse=True):
         try:

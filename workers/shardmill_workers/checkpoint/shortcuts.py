@@ -1,29 +1,68 @@
 """`--if-needed`: the two cases in which there is nothing to convert."""
 
+import uuid
+from dataclasses import dataclass
 from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.checkpoint import record
+from shardmill_workers.checkpoint.destination import find_pointers
+from shardmill_workers.checkpoint.finished import FinishedPlan
+from shardmill_workers.checkpoint.locating import read_pointer
 from shardmill_workers.checkpoint.opening import Source
 from shardmill_workers.checkpoint.requests import ConvertRequest
+from shardmill_workers.checkpoint.targets import universal, zero
+from shardmill_workers.pipeline.plan import Plan, Run
+from shardmill_workers.pipeline.pointers import write_pointers
 from shardmill_workers.storage import locations
 
+POINTERS = {"universal": universal.POINTER, "zero": zero.POINTER}
 
-def fitting_source(source: Source, request: ConvertRequest) -> dict[str, Any] | None:
-    checkpoint, folder = source.checkpoint, source.folder
+
+def _fits(source: Source, request: ConvertRequest) -> bool:
+    checkpoint = source.checkpoint
     if checkpoint.layout == "universal":
-        fits = request.format == "universal" and not request.bare
-    elif request.format != "zero" or request.stage not in (None, checkpoint.stage):
-        fits = False
-    elif checkpoint.layout == "stage3":  # every rank loads its own model states
-        needed = checkpoint.dp * len(checkpoint.shards)
-        present = sum(file.size > 0 for file in folder.stage3_model_files.values())
-        fits = request.dp == checkpoint.dp and present == needed
-    else:
-        fits = request.dp == checkpoint.dp or checkpoint.layout == "stage0"
-    if not fits:
+        return request.format == "universal" and not request.bare
+    is_same = request.format == "zero" and request.stage in (None, checkpoint.stage)
+    return (
+        is_same
+        and not checkpoint.absent
+        and (request.dp == checkpoint.dp or checkpoint.layout == "stage0")
+    )
+
+
+async def fitting_source(source: Source, request: ConvertRequest) -> dict[str, Any] | None:
+    if not _fits(source, request):
         return None
-    return {"folder": source.run_folder if request.bundle else folder.location, "converted": False}
+    if request.bundle:  # the framework will follow the run folder's pointer
+        pointer = await storage.stat(locations.join(source.run_folder, POINTERS[request.format]))
+        if pointer is None or await read_pointer(pointer) != source.folder.name:
+            return None
+    folder = source.run_folder if request.bundle else source.folder.location
+    return {"folder": folder, "converted": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Repointing(FinishedPlan):
+    pointers: tuple[tuple[str, str], ...]
+
+    async def execute(self, run: Run) -> dict[str, Any]:
+        await write_pointers(self.pointers, uuid.uuid4().hex, run.warn)
+        return self.result
+
+
+async def nothing_to_convert(
+    source: Source, request: ConvertRequest, result: dict[str, Any]
+) -> Plan:
+    """The pointer is left as a conversion would have left it, at the folder to load."""
+    folder, warnings = result["folder"], list(source.warnings)
+    is_beside = locations.parent(folder) == locations.parent(request.destination)
+    is_wanted = (
+        is_beside and not request.bundle and (folder == request.destination or request.set_latest)
+    )
+    name = POINTERS.get(request.format) if is_wanted else None
+    pointers = await find_pointers(name, folder, request, warnings)
+    return _Repointing(result=result, warnings=tuple(warnings), pointers=pointers)
 
 
 async def earlier_output(request: ConvertRequest, origin: dict[str, Any]) -> dict[str, Any] | None:

@@ -5,12 +5,17 @@ from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.checkpoint.checks.comparison import Comparison
-from shardmill_workers.checkpoint.checks.values import DIFFERENT, Reading, shard_values
+from shardmill_workers.checkpoint.checks.values import (
+    COPY,
+    DIFFERENT,
+    STALE_COPY,
+    Reading,
+    shard_values,
+)
 from shardmill_workers.checkpoint.description import Checkpoint
 from shardmill_workers.checkpoint.files import FILES_AT_ONCE, Reader, TorchFile, interpreting
 from shardmill_workers.checkpoint.folder import MissingFilesError, TagFolder, name_some
 from shardmill_workers.checkpoint.layouts import describe
-from shardmill_workers.checkpoint.layouts.module import read_module
 from shardmill_workers.checkpoint.layouts.patterns import read_user_patterns
 from shardmill_workers.checkpoint.layouts.tensor_parallel import REPLICAS_DIFFER
 from shardmill_workers.checkpoint.layouts.universal import state_files
@@ -24,6 +29,8 @@ from shardmill_workers.storage import FileInfo, locations
 from shardmill_workers.transfer.computed import INFINITE, NOT_A_NUMBER, OVERFLOW
 from shardmill_workers.transfer.outputs import Output
 from shardmill_workers.transfer.phases import Transfer
+
+_MAY_BE_MASKS = ("/buffer", f"/{COPY}")
 
 
 class _FindingsError(ShardmillError):
@@ -59,10 +66,14 @@ class _Verification(Plan):
             damaged.setdefault(entry.file.location, f"its entry {entry.name} fails its CRC")
         different = self.findings.different | dict.fromkeys(notes.get(DIFFERENT, ()), "differs")
         # Attention masks hold infinities on purpose.
-        masks = [n for n in notes.get(INFINITE, ()) if n.partition(" (")[0].endswith("/buffer")]
+        masks = [n for n in notes.get(INFINITE, ()) if n.partition(" (")[0].endswith(_MAY_BE_MASKS)]
         non_finite = {*notes.get(INFINITE, ()), *notes.get(OVERFLOW, ())}.difference(masks)
         if masks:
             run.warn(f"buffers hold infinity, as a mask may: {name_some(masks)}")
+        if stale := notes.get(STALE_COPY):
+            run.warn(
+                f"the model's own weights are not its master weights, rounded: {name_some(stale)}"
+            )
         if replicas := notes.get(REPLICAS_DIFFER):
             run.warn(f"replicas that should be equal differ: {name_some(replicas)}")
         problems = {
@@ -109,22 +120,13 @@ async def _read_each_file(folder: TagFolder, reader: Reader, findings: _Findings
     return reading
 
 
-def _model_copies(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """The 16-bit weights that stages 1 and 2 keep beside the master ones."""
-    copies: dict[str, Tensor] = {}
-    for file, shard in zip(checkpoint.model_states, checkpoint.shards, strict=False):
-        held = read_module(file).tensors
-        names = (p.name for p in shard.optimizer.parameters() if p.name in held)
-        copies |= {f"{name} (in {file.name})": held[name] for name in names if held[name].numel}
-    return {} if checkpoint.layout == "stage0" else copies
-
-
 async def _read_described(
     checkpoint: Checkpoint, request: VerifyRequest, reader: Reader, findings: _Findings
 ) -> Reading:
     reading = Reading()
     if request.converted is None:
-        reading.scan(shard_values(checkpoint) | _model_copies(checkpoint))
+        reading.scan(shard_values(checkpoint))
+        reading.check_model_copies(checkpoint)
         return reading
     patterns = await read_user_patterns(request.tp_patterns)
     try:
@@ -148,13 +150,19 @@ async def plan_verification(request: VerifyRequest) -> Plan:
             findings.add(error, next(named, folder.location))
     else:
         found.warnings += checkpoint.warnings
+        if checkpoint.is_pipeline:
+            findings.missing_files += checkpoint.absent
+        elif checkpoint.absent:
+            found.warnings.append(
+                f"it converts, but DeepSpeed cannot load it without {name_some(checkpoint.absent)}"
+            )
         with interpreting(folder.location):
             reading = await _read_described(checkpoint, request, reader, findings)
     places = [folder.location, request.converted or folder.location]
     traits = storage.traits(max(places, key=locations.is_url))
     outputs = [Output("", [content]) for content in reading.contents if content.size]
     return _Verification(
-        warnings=tuple(found.warnings),
+        warnings=(*found.warnings, *reading.warnings),
         transfer=Transfer.plan(outputs, reader.entries, traits, None),
         findings=findings,
         result={

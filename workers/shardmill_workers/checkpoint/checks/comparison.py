@@ -1,6 +1,6 @@
 """Finds out what kind of output a folder is, and pairs its values with the source's."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from shardmill_workers.checkpoint.checks import exports
@@ -51,18 +51,20 @@ class Comparison:
             expected = {".".join(map(str, path)): value for path, value in items}
             self.reading.compare(expected, await exports.read_dcp(folder, metadata, self.reader))
         elif _holds_weights(folder) and not is_bundle and not folder.is_checkpoint:
-            await self._add_weights(folder, request)
+            await self._add_weights(folder, request, is_ours=bool(options))
         else:
             found = (await locate(folder, None)).folder
             await self._add_checkpoint(await describe(found, self.reader, every_file=True))
 
-    async def _add_weights(self, folder: TagFolder, request: ConvertRequest) -> None:
+    async def _add_weights(
+        self, folder: TagFolder, request: ConvertRequest, *, is_ours: bool
+    ) -> None:
         model = await merge(self.source, self.patterns)
         for name in _WEIGHT_FILES:
             if (found := await exports.read_weights(folder, name, self.reader)) is None:
                 continue
             export = (
-                weights.select_adapter(model, replace(request, trainable_only=True))
+                weights.select_adapter(model, request)
                 if name.startswith(weights.ADAPTER_STEM)
                 else weights.select_weights(model, request)
             )
@@ -71,6 +73,10 @@ class Comparison:
             tied = {alias: export.tensors[stored] for alias, stored in export.aliases.items()}
             # Any one name of a tied tensor will do.
             optional = {*tied, *(export.aliases[alias] for alias in tied if alias in found)}
+            frozen = export.tensors.keys() & model.named("frozen")
+            if frozen and not is_ours and frozen.isdisjoint(found):
+                optional |= frozen
+                self.reading.warnings.append(f"{folder.location} leaves out the frozen parameters")
             self.reading.compare(export.tensors | tied, found, optional=optional, may_round=True)
 
     async def _add_checkpoint(self, other: Checkpoint) -> None:
@@ -80,3 +86,4 @@ class Comparison:
         else:
             expected, found = [merged_values(c, await merge(c, self.patterns)) for c in pair]
         self.reading.compare(expected, found)
+        self.reading.check_model_copies(other)

@@ -11,13 +11,16 @@ from shardmill_workers.checkpoint.description import (
     Parameter,
     plain_settings,
 )
+from shardmill_workers.checkpoint.layouts.module import read_module
 from shardmill_workers.checkpoint.merging import Model, shard_parameters
 from shardmill_workers.checkpoint.tensors import Tensor, as_number
 from shardmill_workers.formats.inert import same
 from shardmill_workers.transfer.computed import Compared, Scanned
 from shardmill_workers.transfer.content import Content
 
-DIFFERENT = "different"
+DIFFERENT, STALE_COPY = "different", "stale copy"
+COPY = "copy"
+"""Of a layer or an expert, in whose file buffers and weights look alike."""
 Values = dict[str, Any]
 
 
@@ -62,6 +65,23 @@ class Reading:
     contents: list[Content] = field(default_factory=list)
     different: dict[str, str] = field(default_factory=dict)
     """What the metadata already shows, by name."""
+
+    warnings: list[str] = field(default_factory=list)
+
+    def check_model_copies(self, checkpoint: Checkpoint) -> None:
+        """The 16-bit weights that stages 1 and 2 keep beside the master ones."""
+        if checkpoint.layout in ("stage0", "universal"):
+            return
+        for file, shard in zip(checkpoint.model_states, checkpoint.shards, strict=True):
+            held = read_module(file).tensors
+            for master in shard.optimizer.parameters():
+                if (copy := held.get(master.name)) and copy.shape == master.shape and copy.numel:
+                    name = f"{master.name} (in {file.location})"
+                    pair = [scanned(name, copy), master.weight.cast(copy.dtype, name).content]
+                    self.contents.append(Compared(pair, (STALE_COPY, name)))
+        for file in checkpoint.side_files:
+            tensors = {key: file.tensor(value) for key, value in file.tree.items()}
+            self.scan({f"{key}/{COPY} (in {file.location})": t for key, t in tensors.items()})
 
     def scan(self, values: Mapping[str, Any]) -> None:
         self.contents += [scanned(n, v) for n, v in values.items() if isinstance(v, Tensor)]

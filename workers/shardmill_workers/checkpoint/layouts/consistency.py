@@ -17,7 +17,7 @@ _WEIGHTS_SAMPLED = 16
 
 def require_one_save(shard: TorchFile, model_states: TorchFile, dp: int, config: Config) -> None:
     stated = model_states.tree.get("dp_world_size", dp)
-    if stated != dp and not config.zero("mics_shard_size"):
+    if stated != dp and not config.count("zero_optimization", "mics_shard_size"):
         raise DamagedFileError(
             f"{model_states.location} is of {stated} ranks and {shard.name} of {dp}: {ranks.MIXED}"
         )
@@ -43,8 +43,27 @@ def require_one_step(
             )
 
 
+async def _check_each_ranks_weights(checkpoint: Checkpoint) -> None:
+    """Without a step, only the model's own copy of the weights tells saves apart."""
+    for file, shard in zip(checkpoint.model_states, checkpoint.shards, strict=True):
+        held, masters = read_module(file).tensors, {p.name: p for p in shard.optimizer.parameters()}
+        pairs = {
+            rank: (masters[name].weight.stretch(at, (size,)), held[name].stretch(at, (size,)))
+            for rank, (name, at, size) in shard.optimizer.leading.items()
+            if name in held
+        }
+        agree = await rounds_to(list(pairs.values()))
+        if others := [rank for rank, agrees in zip(pairs, agree, strict=True) if not agrees]:
+            raise DamagedFileError(
+                f"the weights in {file.location} are not those in {name_some(others)}: "
+                f"{ranks.MIXED}"
+            )
+
+
 async def check_model_step(checkpoint: Checkpoint) -> None:
-    """A restarted optimizer is at another step too, so refuse only if the weights differ as well."""
+    """A restarted optimizer is at another step too, so refuse only if the weights also differ."""
+    if checkpoint.optimizer_step is None and checkpoint.step:
+        await _check_each_ranks_weights(checkpoint)
     taken, skipped = as_number(checkpoint.optimizer_step), checkpoint.metadata.get("skipped_steps")
     step, file = checkpoint.step, checkpoint.model_states[0]
     if type(taken) not in (int, float) or type(skipped) is not int or step is None:
@@ -65,7 +84,20 @@ def warn_of_gaps(checkpoint: Checkpoint) -> None:
         checkpoint.warnings.append(
             f"saved without CRCs, so damage to their data cannot be seen: {name_some(unchecked)}"
         )
-    first = checkpoint.shards[0].optimizer
+    shard = checkpoint.shards[0]
+    first = shard.optimizer
+    known = {*shard.aliases, *(p.name for p in (*first.parameters(), *shard.untrained))}
+    if checkpoint.layout == "stage3" and (
+        lost := [n for n in shard.model_dtypes if n not in known]
+    ):
+        checkpoint.warnings.append(
+            f"neither trained nor frozen, so stage 3 saved no values for them: {name_some(lost)}"
+        )
+    if checkpoint.layout == "elastic":
+        checkpoint.warnings.append(
+            "an elastic checkpoint records no learning rate or other group settings, so the new "
+            "run must set its own"
+        )
     if checkpoint.layout == "stage0" and any(p.weight.dtype.size < 4 for p in first.parameters()):
         checkpoint.warnings.append(
             "no fp32 master weights were found in this stage 0 checkpoint, so the weights are the "

@@ -34,7 +34,7 @@ def without_expert_number(name: str) -> str:
 
 def require_expert_files(folder: TagFolder, mp: int, metadata: Mapping[str, Any]) -> None:
     counts = metadata.get("num_experts")
-    if not isinstance(counts, list) or not any(rank == mp for rank, _, _ in folder.expert_files):
+    if not isinstance(counts, list):
         return
     missing = [
         f"layer_{layer}_expert_{expert}_mp_rank_{mp:02d}_model_states.pt"

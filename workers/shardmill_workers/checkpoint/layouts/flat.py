@@ -81,7 +81,7 @@ def _infer_options(files: Sequence[TorchFile], shapes: list[dict[str, Shape]]) -
 
 
 def uses(option: str, config: Config, extras: dict[str, Any]) -> bool:
-    return bool(config.zero(option) or config.get(option) or extras.get(option))
+    return config.zero_flag(option) or config.flag(option) or bool(extras.get(option))
 
 
 def read_flat(files: Sequence[TorchFile], model_states: TorchFile, config: Config) -> Optimizer:
@@ -144,7 +144,7 @@ class _GroupReading:
         return saved[WEIGHTS_KEY][index], saved[STATES_KEY]["state"].get(number, {})
 
     def parameters(self, whole_momentum: bool) -> list[Parameter]:
-        layout, index = self.layout, self._index
+        layout, index, names = self.layout, self._index, list(self._shapes)
         found = read_partitions(self._files, self._read, lambda rank: not layout.filled(rank))
         is_muon = whole_momentum and self._optimizer.settings[index].get("use_muon")
         vectors = {}
@@ -154,7 +154,11 @@ class _GroupReading:
                 vectors[state] = Tensor(found.tensors[state][0].dtype, (layout.total,), content)
         self._optimizer.obstacle = self._optimizer.obstacle or found.obstacle
         for rank, file in enumerate(self._files):
-            held = sum(fragment.numel for fragment in layout.fragments(rank))
+            fragments = list(layout.fragments(rank))
+            held = sum(fragment.numel for fragment in fragments)
+            if fragments and not self._optimizer.settings[index].get("moe"):
+                part = max(fragments, key=lambda fragment: fragment.numel)
+                self._optimizer.leading[file.name] = names[part.parameter], part.start, part.numel
             self._optimizer.held[file.name] += held
             self._optimizer.padding[file.name] += layout.partition - held
         return [

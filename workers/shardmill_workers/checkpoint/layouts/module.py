@@ -82,7 +82,7 @@ def assemble_shard(
     stored = {*trained, *(parameter.name for parameter in frozen)}
     aliases = find_aliases(metadata, state_dict, stored)
     buffers = set(metadata.get("buffer_names") or ())
-    lists_frozen = metadata.get("frozen_param_shapes") is not None
+    listed = metadata.get("frozen_param_shapes")
     found = list(frozen)
     for name, tensor in state_dict.tensors.items():
         if name in stored or name in aliases:
@@ -90,7 +90,8 @@ def assemble_shard(
         if name in buffers or name.endswith("_extra_state"):
             found.append(untrained(name, tensor, "buffer"))
         elif holds_weights or tensor.numel:
-            found.append(untrained(name, tensor, "buffer" if lists_frozen else "frozen"))
+            is_frozen = listed is None or name in listed
+            found.append(untrained(name, tensor, "frozen" if is_frozen else "buffer"))
     stored.update(parameter.name for parameter in found)
     aliases = {name: target for name, target in aliases.items() if target in stored}
     dtypes = {name: tensor.dtype for name, tensor in state_dict.tensors.items()}

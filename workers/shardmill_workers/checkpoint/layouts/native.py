@@ -8,6 +8,7 @@ from shardmill_workers.checkpoint.files import Reader, TorchFile, interpreting
 from shardmill_workers.checkpoint.folder import (
     MissingFilesError,
     TagFolder,
+    model_file_name,
     name_some,
     optimizer_file_name,
 )
@@ -48,15 +49,32 @@ async def describe_native(folder: TagFolder, reader: Reader) -> Checkpoint:
         layout, dp = "stage3" if is_stage3 else flat.flat_layout(first), len(grid[0])
         consistency.require_one_save(first, model_states[0], dp, config)
     if stage is None:
-        stage = int(bool(config.zero("stage") or not config.is_known)) if first else 0
+        stage = (
+            int(bool(config.count("zero_optimization", "stage") or not config.is_known))
+            if first
+            else 0
+        )
     checkpoint = Checkpoint(
         layout, stage, dp, tp, pp, config, [], model_states, [], [*model_states, *opened.values()]
     )
     checkpoint.excludes_frozen = stage > 1 and metadata.get("frozen_param_shapes") is None
     await _read_shards(checkpoint, folder, reader, grid)
+    if layout == "stage3":
+        everyone = ((mp, rank) for mp in range(len(model_states)) for rank in range(dp))
+        present = {rank for rank, file in folder.stage3_model_files.items() if file.size}
+        checkpoint.absent += [model_file_name(*rank) for rank in everyone if rank not in present]
+    checkpoint.excludes_frozen |= _is_bare_adapter(checkpoint.shards[0])
     await consistency.check_model_step(checkpoint)
     consistency.warn_of_gaps(checkpoint)
     return checkpoint
+
+
+def _is_bare_adapter(shard: Shard) -> bool:
+    """Stage 1 does not record that it left frozen parameters out, but LoRA always has some."""
+    if any(parameter.role == "frozen" for parameter in shard.untrained):
+        return False
+    names = [parameter.name for parameter in shard.optimizer.parameters()]
+    return any(".lora_" in n for n in names) and not any(".base_layer.weight" in n for n in names)
 
 
 def _nvme_error(folder: TagFolder) -> UnsupportedError:
@@ -72,7 +90,7 @@ def _refuse_unsupported(folder: TagFolder, file: TorchFile, tp: int, *, has_shar
     is_zero = metadata.get("param_shapes") is not None
     if is_zero and not has_shards:
         count = ranks.rank_count(metadata.get("dp_world_size", 1))
-        is_bf16 = bool(Config(metadata.get("ds_config")).get("bf16", "enabled"))
+        is_bf16 = Config(metadata.get("ds_config")).flag("bf16", "enabled")
         names = [optimizer_file_name(rank, 0, is_bf16) for rank in range(count)]
         raise MissingFilesError(folder.location, names)
     layers, frozen = experts.autoep_layers(metadata), metadata.get("frozen_param_shapes") or ()
@@ -127,13 +145,15 @@ async def _read_layers(
     if isinstance(checkpoint.metadata.get("module"), dict):
         return []
     if not folder.layer_files:
+        checkpoint.absent.append(pipeline.LAYER_FILES)
         checkpoint.warnings.append(
             f"{folder.location} has no layer files, so any frozen weights and buffers are missing"
         )
         return []
     tp = checkpoint.tp
     trained = [[p for o in optimizers[rank::tp] for p in o.parameters()] for rank in range(tp)]
-    pipeline.require_layer_files(folder, tp, [parameter.name for parameter in trained[0]])
+    buffers = [n for file in checkpoint.model_states for n in file.tree.get("buffer_names") or ()]
+    pipeline.require_layer_files(folder, tp, [p.name for p in trained[0]], buffers)
     checkpoint.side_files += await reader.open_all(list(folder.layer_files.values()))
     files = dict(zip(folder.layer_files, checkpoint.side_files, strict=True))
     return [
@@ -177,8 +197,8 @@ async def _shard(
         checkpoint.files += others
     else:
         frozen = module.whole_frozen(file)
-    if infos := [info for (rank, _, _), info in sorted(folder.expert_files.items()) if rank == mp]:
         experts.require_expert_files(folder, mp, metadata)
+    if infos := [info for (rank, _, _), info in sorted(folder.expert_files.items()) if rank == mp]:
         expert_files = await reader.open_all(infos)
         checkpoint.side_files += expert_files
         experts.add_expert_files(state_dict, expert_files, metadata)

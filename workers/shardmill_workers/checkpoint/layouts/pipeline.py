@@ -11,6 +11,7 @@ from shardmill_workers.checkpoint.layouts.ranks import rank_count
 from shardmill_workers.checkpoint.layouts.sampling import rounds_to
 from shardmill_workers.checkpoint.tensors import Tensor
 
+LAYER_FILES = "layer_*-model_states.pt"
 _TIED = "tied_modules."
 
 
@@ -30,9 +31,16 @@ def parallel_sizes(folder: TagFolder, model_states: Sequence[TorchFile]) -> tupl
     return ranks // pp, pp
 
 
-def require_layer_files(folder: TagFolder, tp: int, names: Sequence[str]) -> None:
-    layers = {int(first) for name in names if (first := name.partition(".")[0]).isdecimal()}
-    layers.update(layer for _, layer in folder.layer_files)
+def require_layer_files(
+    folder: TagFolder, tp: int, trained: Sequence[str], buffers: Sequence[str]
+) -> None:
+    """Nothing records a layer that is wholly frozen."""
+    names = [*buffers, *trained]
+    numbered = {int(first) for name in names if (first := name.partition(".")[0]).isdecimal()}
+    layers = numbered | {layer for _, layer in folder.layer_files}
+    ties = sorted({name.split(".")[1] for name in trained if name.startswith(_TIED)})
+    if len(layers - numbered) < len(ties):
+        raise MissingFilesError(folder.location, [f"{LAYER_FILES} (of the tied layer {ties[0]})"])
     has_ranks = any("-model_0" in file.location for file in folder.layer_files.values())
     missing = [
         f"layer_{layer:02d}{f'-model_{rank:02d}' if has_ranks else ''}-model_states.pt"

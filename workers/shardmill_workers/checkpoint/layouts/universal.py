@@ -48,8 +48,10 @@ def _parameter(name: str, files: dict[str, TorchFile], shape: Shape | None) -> P
             elif state == STEP or not (bare := file.tensor(file.tree)) or not bare.shape:
                 parameter.scalars[state] = file.tree
                 continue
-            elif shape is None or bare.numel == math.prod(shape):
-                tensor = bare if shape is None else bare._replace(shape=shape)
+            elif shape is None:
+                raise ValueError("it is flat, and nothing records its shape")
+            elif bare.numel == math.prod(shape):
+                tensor = bare._replace(shape=shape)
             else:
                 raise ValueError(f"it has {bare.numel:,} elements for the shape {list(shape)}")
             if parameter.states and tensor.shape != parameter.shape:
@@ -113,11 +115,14 @@ async def describe_universal(folder: TagFolder, reader: Reader) -> Checkpoint:
         if name:
             by_name[name][state] = file
     members, shapes = _group_members(checkpoint, optimizer)
-    members = saved.get(ORIGIN_KEY, {}).get("groups") or members
+    ours = saved.get(ORIGIN_KEY, {})
+    members, shapes = ours.get("groups") or members, ours.get("shapes") or shapes
+    if missing := [name for name in ours.get("frozen", ()) if name not in by_name]:
+        raise MissingFilesError(folder.location, [f"zero/{name}/{WEIGHT}.pt" for name in missing])
     trained = _read_trained(folder, by_name, members, shapes, saved)
     for index in sorted({parameter.group or 0 for parameter in trained}):
         optimizer.groups.append(Group(index, [[p for p in trained if p.group == index]]))
-    await _add_untrained(checkpoint, folder, reader, optimizer, by_name)
+    await _add_untrained(checkpoint, folder, reader, optimizer, by_name, ours)
     return checkpoint
 
 
@@ -171,11 +176,10 @@ async def _add_untrained(
     reader: Reader,
     optimizer: Optimizer,
     by_name: dict[str, dict[str, TorchFile]],
+    ours: dict[str, Any],
 ) -> None:
     first = checkpoint.model_states[0]
     state_dict, metadata = module.read_module(first), dict(first.tree)
-    origin = checkpoint.files[len(checkpoint.model_states) :]
-    ours = next(f.tree for f in origin if f.name == OPTIMIZER_FILE).get(ORIGIN_KEY, {})
     metadata["shared_params"] = ours.get("aliases") or metadata.get("shared_params")
     metadata["buffer_names"] = ours.get("buffers") or metadata.get("buffer_names") or []
     trained = {parameter.name for parameter in optimizer.parameters()}
@@ -184,7 +188,7 @@ async def _add_untrained(
     frozen = []
     for name, files in by_name.items():
         if name not in not_frozen:
-            shape = (metadata.get("frozen_param_shapes") or {}).get(name)
+            shape = (ours.get("shapes") or metadata.get("frozen_param_shapes") or {}).get(name)
             parameter = _parameter(name, files, shape and as_shape(shape))
             own = DTYPES.get(dtypes.get(name)) or getattr(
                 state_dict.tensors.get(name), "dtype", None

@@ -75,17 +75,19 @@ async def add_model_files(product: Product, source: Source) -> None:
         )
 
 
-def _tag(source: Source) -> str:
+def _tag(source: Source, beside: Sequence[FileInfo]) -> str:
     """Frameworks look for the name that they chose; the Trainer for `global_step*`."""
     folder: TagFolder = source.folder
     is_converted = folder.is_universal or folder.file(RECORD_FILE) is not None
+    is_converted &= not any(_matches(file, [RECORD_FILE]) for file in beside)  # a bundle's is right
     step = source.checkpoint.step
     return f"global_step{step}" if is_converted and step is not None else folder.name
 
 
 async def make_run_folder(product: Product, source: Source) -> None:
     """Move the output into a tag folder, with its pointer and the framework's files beside it."""
-    tag, files = _tag(source), await _run_files(source)
+    files = await _run_files(source)
+    tag = _tag(source, files)
     extras = [file for file in source.folder.listing.files if not _matches(file, _NOT_EXTRAS)]
     _copy(product, source, extras)
     for output in product.outputs:

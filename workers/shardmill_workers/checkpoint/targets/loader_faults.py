@@ -39,7 +39,7 @@ def _faults(checkpoint: Checkpoint, model: Model) -> Iterator[str]:
     if checkpoint.is_pipeline and model.named("buffer"):
         yield "may silently leave a pipeline's buffers as they were initialized"
     if checkpoint.stage == 3 and any(parameter.states.keys() != _ADAM for parameter in trained):
-        yield "takes only Adam's states (exp_avg.pt) under stage 3, not this optimizer's"
+        yield "asks for Adam's states (exp_avg.pt) under stage 3, which this checkpoint lacks"
     if checkpoint.stage < 3 and any(group.get("use_muon") for group in model.settings):
         yield "fails on Muon's momentum under stages 1 and 2, with a size mismatch"
     if others := sorted({key for p in trained for key in p.scalars if key != STEP}):

@@ -30,7 +30,7 @@ def strip_prefix(names: Collection[str], prefix: str | None) -> dict[str, str]:
     return stripped
 
 
-def adapter_names(trained: Collection[str]) -> dict[str, str] | None:
+def adapter_names(trained: Collection[str], others: Iterable[str]) -> dict[str, str] | None:
     """The keys of PEFT's adapter file, or None unless the run trained exactly one LoRA adapter."""
     matches = [match for name in trained if (match := _LORA.search(name))]
     is_lora = any(match[1].startswith("lora_") for match in matches)
@@ -38,7 +38,11 @@ def adapter_names(trained: Collection[str]) -> dict[str, str] | None:
         return None
     if not all(_PEFT_PREFIX in name for name in trained):
         return None
-    return {name: _adapter_key(name[name.index(_PEFT_PREFIX) :]) for name in trained}
+    # An adapter may have frozen halves, and its saved modules buffers.
+    own = (
+        n for n in others if (m := _LORA.search(n)) and m[2] == matches[0][2] and _PEFT_PREFIX in n
+    )
+    return {name: _adapter_key(name[name.index(_PEFT_PREFIX) :]) for name in (*trained, *own)}
 
 
 def _adapter_key(name: str) -> str:

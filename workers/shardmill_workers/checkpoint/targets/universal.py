@@ -89,6 +89,7 @@ def _optimizer_state(checkpoint: Checkpoint, model: Model) -> dict[str, Any]:
             "frozen": {parameter.name: parameter.weight.dtype.name for parameter in frozen},
             "groups": {p.name: p.group for p in model.parameters if p.role == "trained"},
             "scalars": other_scalars,
+            "shapes": {parameter.name: parameter.shape for parameter in model.parameters},
         },
     }
 

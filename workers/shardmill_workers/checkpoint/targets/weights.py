@@ -49,10 +49,11 @@ def select_weights(model: Model, request: ConvertRequest) -> Export:
 
 
 def select_adapter(model: Model, request: ConvertRequest) -> Export | None:
-    names = naming.adapter_names(model.named("trained"))
+    whole = select_weights(model, replace(request, strip_prefix=None, trainable_only=False))
+    tensors = whole.tensors | {name: whole.tensors[to] for name, to in whole.aliases.items()}
+    names = naming.adapter_names(model.named("trained"), tensors)
     if names is None or request.is_drop_in:
         return None
-    tensors = select_weights(model, replace(request, strip_prefix=None)).tensors
     return Export({key: tensors[name] for name, key in names.items()}, {})
 
 

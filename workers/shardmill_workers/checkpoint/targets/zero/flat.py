@@ -64,7 +64,7 @@ class FlatPartitioner:
                 "the optimizer has a group that trains nothing, or one that mixes experts with "
                 "other parameters, which stages 1 and 2 cannot hold"
             )
-        is_aligned = goal.config.zero("parameter_alignment") or any(
+        is_aligned = goal.config.zero_flag("parameter_alignment") or any(
             map(any, optimizer.extras.get(flat.GAPS_KEY) or ())
         )
         self._is_aligned = is_aligned and not self._is_plain

@@ -42,7 +42,9 @@ def _layout(checkpoint: Checkpoint, stage: int) -> Layout:
     if "zero_stage" not in extras if is_unchanged else config.uses_bf16_optimizer(stage):
         return "bf16"
     return (
-        "elastic" if checkpoint.layout == "elastic" or config.zero("elastic_checkpoint") else "flat"
+        "elastic"
+        if checkpoint.layout == "elastic" or config.zero_flag("elastic_checkpoint")
+        else "flat"
     )
 
 
@@ -62,8 +64,10 @@ def _obstacle(checkpoint: Checkpoint, dp: int, stage: int) -> str | None:
         )
     if stage == 0 and checkpoint.layout != "bf16":
         return "stage 0 loads on any number of ranks as it is; give --stage 1, 2 or 3 to shard it"
-    if checkpoint.config.zero("mics_shard_size") not in (None, -1, 0):
+    if checkpoint.config.count("zero_optimization", "mics_shard_size"):
         return "resharding a MiCS run is not supported; use --format universal"
+    if checkpoint.is_pipeline and checkpoint.absent:
+        return "the pipeline's layer files, which DeepSpeed will load, are missing"
     if checkpoint.is_pipeline and stage > 1:
         return f"DeepSpeed runs a pipeline only under stage 1, not stage {stage}"
     if has_experts and (stage == 3) != (checkpoint.stage == 3):

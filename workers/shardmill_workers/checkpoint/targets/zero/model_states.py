@@ -93,6 +93,10 @@ def model_state_files(
     }
     if checkpoint.layout == "universal" or (goal.stage == 3) != (checkpoint.stage == 3):
         tree = _with_module(tree, shard, goal)
+    if checkpoint.stage < 2 <= goal.stage and not checkpoint.excludes_frozen:
+        # Stage 1 lists none, which under the other stages would mean that they were left out.
+        frozen = (parameter for parameter in shard.untrained if parameter.role == "frozen")
+        tree["frozen_param_shapes"] = pickled_shapes(frozen)
     if goal.stage == 3:
         return _stage3_files(tree, shard, goal, mp)
     return [Output(model_file_name(mp), torch_file(tree))]
