@@ -203,9 +203,11 @@ async def _add_untrained(
     shard = module.assemble_shard(
         optimizer, frozen, state_dict, metadata, trained=trained, holds_weights=checkpoint.stage < 3
     )
-    whole = {parameter.name for parameter in frozen}
-    if checkpoint.tp > 1 and any(
-        p.role == "frozen" and p.name not in whole for p in shard.untrained
-    ):
+    if not ours and checkpoint.tp > 1 and any(p.role == "frozen" for p in shard.untrained):
         raise _lacks_frozen(folder)
+    if not ours and checkpoint.is_pipeline:
+        checkpoint.warnings.append(
+            f"{folder.location} is ds_to_universal's output of a pipeline, so any frozen weights "
+            "and buffers are missing; the original checkpoint has them"
+        )
     checkpoint.shards.append(shard)
