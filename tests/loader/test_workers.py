@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -102,16 +103,22 @@ os.wait()
 for _ in range(9):
     next(loader)
 print("ready", flush=True)
-assert input() == "exit"
+if input() == "next":
+    next(loader)  # its save is still under way as Python exits
+else:
+    sys.exit(143)
 """
 
 
-@pytest.mark.parametrize(("end", "saved"), [("exit", 10), ("raise", 5), ("kill", 5)])
-def test_workers_end_with_the_trainer(data, tmp_path, end, saved):
+@pytest.mark.parametrize(
+    ("end", "saved", "status"), [("next", 10, 0), ("stop", 5, 143), ("kill", 5, -9)]
+)
+def test_workers_end_with_the_trainer(data, tmp_path, end, saved, status):
     folder = tmp_path / "states"
     command = [sys.executable, "-c", TRAINER, data, folder]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(command, text=True, **pipes) as trainer:
+    with subprocess.Popen(command, text=True, **pipes) as trainer, ExitStack() as stack:
+        stack.callback(trainer.kill)
         assert "would repeat its batches" in trainer.stdout.readline()
         assert trainer.stdout.readline() == "ready\n"
         workers = workers_of(trainer.pid)
@@ -121,7 +128,8 @@ def test_workers_end_with_the_trainer(data, tmp_path, end, saved):
         if end == "kill":
             trainer.send_signal(signal.SIGKILL)
         errors = trainer.communicate(end, timeout=60)[1]
-    assert (trainer.returncode == 0, errors == "") == (end == "exit", end != "raise"), errors
+    assert trainer.returncode == status, errors
+    assert errors.startswith("Step 10 is not saved") if end == "stop" else errors == ""
     wait_until(lambda: not any(map(is_running, workers)))
     assert TokenLoader(data, LENGTH, 2, checkpoint_dir=folder, checkpoint_interval=5).step == saved
 

@@ -113,8 +113,13 @@ async def _write(location: str, data: bytes) -> None:
         return
     folder, name = os.path.split(location)
     unfinished = os.path.join(folder, f".{name}.{uuid.uuid4().hex}")
-    await storage.write_file(unfinished, data)
+    # Not through `storage`, whose writer needs threads: this may run while Python exits.
     with explained("write", location):
+        os.makedirs(folder, exist_ok=True)
+        with open(unfinished, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
         os.replace(unfinished, location)
         descriptor = os.open(folder, os.O_RDONLY)
     with suppress(OSError):  # some file systems cannot sync a folder

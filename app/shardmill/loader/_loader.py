@@ -41,7 +41,6 @@ class _Resources:
         self.files, self.process = files, os.getpid()
         self.prefetcher: Prefetcher | None = None
         self.saver: Saver | None = None
-        self._earlier_crash = id(getattr(sys, "last_value", None))
 
     def stop_workers(self) -> None:
         prefetcher, self.prefetcher = self.prefetcher, None
@@ -54,9 +53,6 @@ class _Resources:
         self.stop_workers()
         self.files.close()
         if self.saver:
-            crashed = sys.exception() or id(getattr(sys, "last_value", None)) != self._earlier_crash
-            if not crashed:  # otherwise the trainer may not have finished its last step
-                self.saver.release()
             self.saver.finish()
 
 
@@ -205,7 +201,13 @@ class TokenLoader:
         self._go_to(self._states.load(state_dict, "the loader's state", allowed))
 
     def close(self) -> None:
-        """End the workers and finish saving. Dropping the loader, or exiting, does that too."""
+        """End the workers, and save the last step if that is due and no exception is passing.
+
+        Dropping the loader, or exiting, ends the workers too, but nothing then tells whether
+        the trainer finished that step.
+        """
+        if self._resources.saver and sys.exception() is None:
+            self._resources.saver.release()
         self._batches = None
         self._close()
         if self._resources.saver:

@@ -1,5 +1,6 @@
 """Keeps batches ready: processes read them, and a thread of the trainer's takes them in turn."""
 
+import math
 import os
 import queue
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import cycle
@@ -21,6 +23,7 @@ from shardmill.loader._errors import WorkerError
 from shardmill.loader._feed import Feed, Load
 
 _EXIT_SECONDS = 5
+_HURRIED_SECONDS = 0.1
 
 
 class Prefetcher:
@@ -77,10 +80,15 @@ class Prefetcher:
             for number, worker in enumerate(self._workers):
                 worker.tell((feed, number, len(self._workers)))
             turns = cycle(self._workers)
+            asked = -math.inf
             while self._tickets.get():
+                before, asked = asked, time.monotonic()
                 load = next(turns).take()
                 batches = batcher.batches(load)
-                self._ready.put(batches if batcher.is_quick(load) else list(batches))
+                # Small batches cost least when made on demand, while they fit the processor's
+                # cache. A trainer that takes its time gains more from finding them made.
+                on_demand = batcher.is_quick(load) and asked - before < _HURRIED_SECONDS
+                self._ready.put(batches if on_demand else list(batches))
         except BaseException as error:
             self._ready.put(error)
 

@@ -60,6 +60,12 @@ class Saver:
             raise failure
 
     def finish(self) -> None:
+        if self._held:
+            _log.warning(
+                "Step %d is not saved, since it may be unfinished; "
+                "close the loader after the last step, or resume with resume_step",
+                self._held["step"],
+            )
         self._waiting.put(None)
         if self._thread is not threading.current_thread():
             self._thread.join()
