@@ -58,7 +58,7 @@ def test_the_list_follows_a_job_that_is_cancelled_and_retried(page, daemon):
 def test_filters_and_pages_are_kept_in_the_url(page, daemon):
     failed = [daemon.run("scripted", destination="paged", fault="error") for _ in range(26)]
     fine = daemon.run("scripted", destination="paged")
-    page.goto("/")
+    page.goto("/?utm_source=chat")
     expect(row(page, fine)).to_be_visible()
     page.get_by_role("checkbox", name="failed").check()
     page.get_by_label("Kind").select_option("scripted")

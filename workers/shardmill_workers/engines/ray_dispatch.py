@@ -68,7 +68,7 @@ def _visible_here(landmarks: Sequence[str]) -> list[str]:
 
 async def _nodes() -> list[dict[str, Any]]:
     """Dead ones too."""
-    return await asyncio.to_thread(ray.nodes)
+    return list(await asyncio.to_thread(ray.nodes))
 
 
 def _usable_cpus(node: dict[str, Any]) -> float:

@@ -17,7 +17,9 @@ import {
 const PAGE_SIZE = 25;
 const HEADINGS = ["Job", "State", "Source and destination", "Progress", "Action"];
 
-const query = () => new URLSearchParams(location.search);
+// Links gather parameters of their own as they are passed around, and the API refuses those.
+const isOurs = ([name]) => ["state", "kind", "cursor"].includes(name);
+const query = () => new URLSearchParams([...new URLSearchParams(location.search)].filter(isOurs));
 
 function linkTo(cursor) {
   const changed = query();
