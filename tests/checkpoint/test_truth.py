@@ -40,7 +40,7 @@ def test_universal(case, tmp_path):
 
 
 def test_safetensors_in_small_shards(case, tmp_path):
-    convert(source(case), tmp_path, format="safetensors", max_shard_size="100B")
+    convert(source(case), tmp_path, format="safetensors", max_shard_size="8B")
     expected = weight_truth(case)
     assert_same_bits(read_weights(tmp_path), expected)
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())

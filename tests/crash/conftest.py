@@ -15,7 +15,7 @@ def workloads(tmp_path_factory):
         return make_workload(name, inputs / name)
 
     @cache
-    def rehearsed(name, service=None):
+    def rehearsed(name, service):
         return made(name).rehearsed(service.new_bucket() if service else inputs / f"{name}-out")
 
     return rehearsed

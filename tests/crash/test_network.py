@@ -25,7 +25,7 @@ def reached_through(running, service, timeout):
 
 @pytest.mark.parametrize("kind", KINDS if KILLS >= 100 else KINDS[:3])
 def test_a_job_ends_right_on_a_bad_network(s3_service, minio_url, workloads, kind):
-    work = workloads(kind)
+    work = workloads(kind, None)
     remote = work.moved_to(upload(work.folder, f"{minio_url}/in"))
     chances = dict.fromkeys(FAULTS, 0.03) | {"stall": 0.005}
     faulty = proxy(s3_service.port, seed=f"{SEED} {kind}", **chances)

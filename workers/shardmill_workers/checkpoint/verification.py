@@ -150,7 +150,7 @@ async def plan_verification(request: VerifyRequest) -> Plan:
             findings.add(error, next(named, folder.location))
     else:
         found.warnings += checkpoint.warnings
-        if checkpoint.is_pipeline:
+        if checkpoint.is_pipeline and request.converted is None:
             findings.missing_files += checkpoint.absent
         elif checkpoint.absent:
             found.warnings.append(
