@@ -1,6 +1,7 @@
 """What people do on a blob store today, and the limit: `python -m ... copy|convert SRC DST`."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import tempfile
@@ -49,3 +50,4 @@ def convert(source: str, destination: str) -> None:
 if __name__ == "__main__":
     mode, *locations = sys.argv[1:]
     asyncio.run(copy(*locations)) if mode == "copy" else convert(*locations)
+    os._exit(0)  # obstore's threads can abort an orderly end

@@ -1,6 +1,7 @@
 """S3, Azure Blob Storage and Google Cloud Storage, through obstore."""
 
 import asyncio
+import atexit
 import random
 import threading
 import time
@@ -41,6 +42,9 @@ from shardmill_workers.storage.scope import count_traffic, note_doubtful_upload
 
 if TYPE_CHECKING:
     from shardmill_workers.storage.aws import Bucket
+
+# An obstore thread that is still handing over its last answer when Python ends aborts the process.
+atexit.register(time.sleep, 0.02)
 
 T = TypeVar("T")
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from shardmill_workers.formats.dtypes import DType
+from shardmill_workers.formats.floats import INFINITY_BITS, decode, encode, magnitudes
 from shardmill_workers.storage import Buffer
 from shardmill_workers.transfer.content import (
     PART_BYTES,
@@ -24,27 +25,8 @@ from shardmill_workers.transfer.content import (
 OVERFLOW, INFINITE, NOT_A_NUMBER = "overflow", "infinite", "not a number"
 
 
-def as_array(data: Buffer, dtype: DType) -> Any:
-    import numpy as np
-
-    if not hasattr(np, dtype.name):
-        import ml_dtypes
-
-        return np.frombuffer(data, getattr(ml_dtypes, dtype.name))
-    return np.frombuffer(data, dtype.name)
-
-
 def _as_bytes(array: Any) -> memoryview:
     return memoryview(array.reshape(-1).view("uint8"))
-
-
-def _magnitudes(floats: Any) -> tuple[Any, int]:
-    """Their bits without the sign, and those of infinity: much faster than 16-bit arithmetic."""
-    import numpy as np
-
-    bits = f"uint{8 * floats.itemsize}"
-    infinity = np.array([np.inf], floats.dtype).view(bits)[0]
-    return floats.view(bits) & (np.iinfo(bits).max >> 1), infinity
 
 
 class Blockwise(Content):
@@ -92,21 +74,14 @@ class Cast(Blockwise):
         self._before, self._after, self._name = before, after, name
 
     def _compute(self, inputs: list[Buffer], units: int, notes: Notes) -> Buffer:
-        import numpy as np
-
-        values = as_array(inputs[0], self._before)
-        with np.errstate(all="ignore"):
-            # torch narrows by way of float32.
-            single = values if self._after.size == 8 else values.astype("float32", copy=False)
-            result = single.astype(as_array(b"", self._after).dtype)
-            if self._after.size <= self._before.size:
-                magnitudes, infinity = _magnitudes(result)
-                if (
-                    magnitudes.max() >= infinity
-                    and np.isfinite(values[magnitudes == infinity]).any()
-                ):
+        result = encode(decode(inputs[0], self._before), self._after)
+        if self._after.size <= self._before.size:
+            sizes, infinity = magnitudes(result, self._after), INFINITY_BITS[self._after.name]
+            if sizes.max() >= infinity:
+                before = magnitudes(inputs[0], self._before)[sizes == infinity]
+                if (before < INFINITY_BITS[self._before.name]).any():
                     notes.add((OVERFLOW, self._name))
-        return _as_bytes(result)
+        return result
 
 
 class Scanned(Blockwise):
@@ -117,8 +92,8 @@ class Scanned(Blockwise):
         self._dtype, self._name = dtype, name
 
     def _compute(self, inputs: list[Buffer], units: int, notes: Notes) -> Buffer:
-        magnitudes, infinity = _magnitudes(as_array(inputs[0], self._dtype))
-        if (largest := magnitudes.max()) >= infinity:
+        infinity = INFINITY_BITS[self._dtype.name]
+        if (largest := magnitudes(inputs[0], self._dtype).max()) >= infinity:
             notes.add((INFINITE if largest == infinity else NOT_A_NUMBER, self._name))
         return inputs[0]
 
@@ -133,10 +108,11 @@ class Mean(Blockwise):
     def _compute(self, inputs: list[Buffer], units: int, notes: Notes) -> Buffer:
         import numpy as np
 
-        arrays = [as_array(data, self._dtype) for data in inputs]
+        dtype, total = self._dtype, 0
         with np.errstate(all="ignore"):
-            total = sum(arrays, np.zeros_like(arrays[0]))
-            return _as_bytes((total / len(arrays)).astype(total.dtype))
+            for data in inputs:
+                total = decode(encode(total + decode(data, dtype), dtype), dtype)
+            return encode(total / len(inputs), dtype)
 
 
 class Compared(Blockwise):
