@@ -29,9 +29,9 @@ def gpt2(stage: int) -> Path:
 
 
 def tensor_parallel_llama() -> Path:
-    """About 110M parameters, in 2 slices on 2 ranks each."""
+    """About 110M parameters, in 2 slices."""
     sizes = "--hidden 1024 --layers 10 --vocab 8192"
-    return _saved("llama-tp2", f"--model llama {sizes} --stage 2 --dp 2 --tp 2")
+    return _saved("llama-tp2", f"--model llama {sizes} --stage 2 --dp 1 --tp 2")
 
 
 def _truth(tag: Path, only: str = "") -> Iterator[tuple[str, torch.Tensor]]:
