@@ -17,7 +17,7 @@ from tokenizers import (
     trainers,
 )
 
-from shardmill_workers.corpus.tokenizing import shortcuts
+from shardmill_workers.corpus.tokenizing import probing, shortcuts, word_cache
 from shardmill_workers.corpus.tokenizing.reference import Reference
 from shardmill_workers.corpus.tokenizing.spec import load_spec
 from shardmill_workers.errors import ShardmillError
@@ -186,12 +186,12 @@ def test_megatrons_bert_vocabulary_gives_berts_ids_without_cls_and_sep(mill, hub
     [
         ("openai-community/gpt2", shortcuts.Fastokens),
         ("HuggingFaceTB/SmolLM2-135M", shortcuts.Fastokens),
-        ("google-bert/bert-base-uncased", shortcuts.WordCache),
-        ("FacebookAI/xlm-roberta-base", shortcuts.WordCache),
+        ("google-bert/bert-base-uncased", word_cache.WordCache),
+        ("FacebookAI/xlm-roberta-base", word_cache.WordCache),
     ],
 )
 def test_a_shortcut_agrees_on_random_unicode(mill, hub_folder, monkeypatch, name, kind):
-    monkeypatch.setattr(shortcuts, "_REMEMBERED_BYTES", 100_000)
+    monkeypatch.setattr(word_cache, "_REMEMBERED_BYTES", 100_000)
     shortcut, chance = shortcut_for(mill, hub_folder(name)), random.Random(1)
     assert type(shortcut) is kind
     blocks = [(0, 0x100), (0x300, 0x370), (0x600, 0x610), (0x2000, 0x2070), (0xFDF0, 0xFF80)]
@@ -203,7 +203,21 @@ def test_a_shortcut_agrees_on_random_unicode(mill, hub_folder, monkeypatch, name
 
 def shortcut_for(mill, tokenizer):
     spec = asyncio.run(load_spec(mill.request("unused", tokenizer=tokenizer), []))
-    return shortcuts.find_shortcut(Reference(spec))
+    return probing.find_shortcut(Reference(spec))
+
+
+@pytest.mark.parametrize("marks", ["^", "~.", ""])
+def test_words_that_hold_or_become_the_mark_between_words_keep_their_ids(mill, marks):
+    vocabulary = {word: number for number, word in enumerate(["?", "a", "b", *marks])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
+    tokenizer.normalizer = normalizers.NFKC()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    shortcut, chance = shortcut_for(mill, saved(mill, tokenizer)), random.Random(2)
+    assert isinstance(shortcut, word_cache.WordCache)
+    documents = ["".join(chance.choices("aabb   ^~.\uff3e\uff5e", k=30)) for _ in range(300)]
+    ids, sizes = shortcut.encode(documents)
+    found = [row.tolist() for row in np.split(ids, np.cumsum(sizes)[:-1])]
+    assert found == ids_of(tokenizer, documents)
 
 
 def test_words_are_not_cached_where_a_tokenizer_looks_across_a_space(mill):
@@ -214,6 +228,6 @@ def test_words_are_not_cached_where_a_tokenizer_looks_across_a_space(mill):
         tokenizer.add_tokens(list(added))
         return shortcut_for(mill, saved(mill, tokenizer))
 
-    assert isinstance(words(added=["York"]), shortcuts.WordCache)
+    assert isinstance(words(added=["York"]), word_cache.WordCache)
     assert words(added=["New York", "York"]) is None
     assert words(normalizers.Replace("New York", "a")) is None

@@ -98,6 +98,7 @@ class PreprocessRequest(_DatasetRequest):
         "vocab_file",
         "merge_file",
     )
+    planner_modules: ClassVar[tuple[str, ...]] = ("shardmill_workers.corpus.planner",)
 
     kind: Literal["preprocess"] = "preprocess"
     tokenizer: str | None = option(

@@ -5,9 +5,9 @@ import random
 import numpy as np
 
 from shardmill_workers.corpus.sequences import Sequences
+from shardmill_workers.corpus.tokenizing.probing import find_shortcut
 from shardmill_workers.corpus.tokenizing.reference import Reference
 from shardmill_workers.corpus.tokenizing.sentences import SentenceModel, SentenceSplitter
-from shardmill_workers.corpus.tokenizing.shortcuts import find_shortcut
 from shardmill_workers.corpus.tokenizing.spec import TokenizerSpec
 from shardmill_workers.formats.indexed import Integers
 

@@ -62,7 +62,7 @@ def _settle(
     try:
         definition = _deterministic(found.definition, warnings)
         tokenizer = Tokenizer.from_buffer(definition)
-        largest = max([*tokenizer.get_vocab().values(), *tokenizer.encode("").ids])
+        largest = _largest_id(tokenizer)
     except Exception as error:  # the library raises nothing narrower
         raise DamagedFileError(
             f"{name} is not a tokenizer that `tokenizers` can load ({error!s:.200}); "
@@ -75,6 +75,18 @@ def _settle(
     return TokenizerSpec(
         name, definition, digest, largest + 1, not request.no_special_tokens, eod_id
     )
+
+
+def _largest_id(tokenizer: "Tokenizer") -> int:
+    from tokenizers.models import Unigram
+
+    if isinstance(tokenizer.model, Unigram):  # a list, and often a long one, so it has no gaps
+        last = tokenizer.get_vocab_size(with_added_tokens=False) - 1
+        ids = [last, *tokenizer.get_added_tokens_decoder()]
+    else:
+        ids = list(tokenizer.get_vocab().values())
+    largest: int = max(ids + tokenizer.encode("").ids)
+    return largest
 
 
 def _deterministic(data: bytes, warnings: list[str]) -> bytes:
