@@ -28,8 +28,11 @@ def sources_and_prefix(
     return sources, prefix
 
 
-def _is_key(word: str) -> bool:
-    return not (word.startswith("-") or "/" in word or "*" in word or os.path.isfile(word))
+def _is_key(word: str, args: list[str]) -> bool:
+    # A folder may share a key's name, so it counts as a source only while none has been named.
+    has_source = not args[0].startswith("-") or any(a.partition("=")[0] == "--input" for a in args)
+    is_path = os.path.isfile(word) if has_source else os.path.exists(word)
+    return not (word.startswith("-") or "/" in word or "*" in word or is_path)
 
 
 class SeveralKeysCommand(TyperCommand):
@@ -38,7 +41,7 @@ class SeveralKeysCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         spread: list[str] = []
         for word in args:
-            if spread[-2:-1] in (["--json-keys"], ["--columns"]) and _is_key(word):
+            if spread[-2:-1] in (["--json-keys"], ["--columns"]) and _is_key(word, args):
                 spread.append(spread[-2])
             spread.append(word)
         return super().parse_args(ctx, spread)
