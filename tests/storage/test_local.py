@@ -49,12 +49,12 @@ def test_a_listing_survives_link_loops_broken_links_and_pipes(tmp_path):
 
 @in_loop
 async def test_a_link_does_not_lead_out_of_the_roots(tmp_path):
-    write_tree(tmp_path, {"root/own": b".", "outside/secret": b"."})
-    (tmp_path / "root/link").symlink_to("../outside")
-    with storage_scope([f"{tmp_path}/root"]):
+    write_tree(tmp_path, {"inside/own": b".", "outside/secret": b"."})
+    (tmp_path / "inside/link").symlink_to("../outside")
+    with storage_scope([f"{tmp_path}/inside"]):
         for touch in (storage.stat, lambda path: storage.write_file(path, b"")):
             with pytest.raises(StorageError, match="outside the daemon's roots"):
-                await touch(f"{tmp_path}/root/link/secret")
+                await touch(f"{tmp_path}/inside/link/secret")
 
 
 FINISH_AT_EXIT = """

@@ -102,6 +102,7 @@ async def plan_conversion(request: ConvertRequest) -> Plan:
             pointers,
             transfer.size,
             clears_first=True,
+            expected_files=transfer.files,
         ),
         fingerprint=fingerprint((origin, request.is_drop_in), source.reader.opened),
         warnings=(*source.warnings, *product.warnings),

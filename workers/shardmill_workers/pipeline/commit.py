@@ -104,7 +104,7 @@ class Publication:
         await self._write_pointers(record)
         return record
 
-    async def prepare(self, fingerprint: str) -> None:
+    async def prepare(self, fingerprint: str, *, on_one_machine: bool) -> None:
         earlier = self._state
         may_resume = self._has_plan(fingerprint) and self._record is None
         resumed = (
@@ -132,10 +132,11 @@ class Publication:
         await self._claim.write(areas.STATE, state)
         self._claim.keep_alive()
         self.staging = await self._site.open_stage(self._stage)
+        sync_disk = await self._site.take_over_syncing() if on_one_machine else None
         folder, old_markers = self._destination.folder, self._site.old_markers
-        self.fence = Fence(folder, self._area, self._claim.location, old_markers)
+        self.fence = Fence(folder, self._area, self._claim.location, old_markers, bool(sync_disk))
         if fingerprint:
-            self.journal = Journal(locations.join(self._stage, "journal"), self._claim)
+            self.journal = Journal(locations.join(self._stage, "journal"), self._claim, sync_disk)
             if resumed:
                 await self.journal.load(await self._site.sizes(self._stage))
 

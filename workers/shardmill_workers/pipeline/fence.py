@@ -24,6 +24,8 @@ class Fence:
     claim: str
     old_markers: tuple[str, ...]
     """On a blob store: what must go before an object of the old output is replaced."""
+    syncs_disk: bool
+    """Whether the job syncs the area's whole disk, so that tasks need not sync each file."""
 
 
 class FenceGuard:
@@ -39,6 +41,9 @@ class FenceGuard:
         claim, seen_at = _last_seen
         # The wall clock, unlike the monotonic one, runs on while a machine is suspended.
         return claim == self._fence.claim and 0 <= time.time() - seen_at < TRUST_SECONDS
+
+    def syncs_later(self, location: str) -> bool:
+        return self._fence.syncs_disk and locations.is_within(location, self._fence.area)
 
     async def permit(self, location: str) -> None:
         global _last_seen

@@ -8,7 +8,7 @@ import asyncio
 import json
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from shardmill_workers.pipeline.fence import Written
 from shardmill_workers.storage import locations
 
 _SHORTEST_PAUSE_SECONDS = 0.1
+_PAUSE_BETWEEN_SYNCS_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 30.0
 
 
@@ -47,8 +48,12 @@ def _entries_of(segment: documents.Document) -> list[Entry]:
 
 
 class Journal:
-    def __init__(self, folder: str, claim: Claim) -> None:
-        self._folder, self._claim = folder, claim
+    def __init__(
+        self, folder: str, claim: Claim, sync_disk: Callable[[], Awaitable[None]] | None
+    ) -> None:
+        """`sync_disk` makes the tasks' files durable, if the tasks do not."""
+        self._folder, self._claim, self._sync_disk = folder, claim, sync_disk
+        self._shortest_pause = _SHORTEST_PAUSE_SECONDS
         self._earlier: dict[tuple[str, str], Entry] = {}
         self._waiting: list[Entry] = []
         self._saving: asyncio.Task[None] | None = None
@@ -80,17 +85,18 @@ class Journal:
                 self._saving = asyncio.create_task(self._save_soon())
 
     async def _save_soon(self) -> None:
-        with suppress(StorageError, TakenOverError):  # the tasks will meet and report the same
+        with suppress(StorageError, TakenOverError):  # a task or the commit will meet the same
             while self._waiting:
                 # A crash then loses a hundredth of the work, and a long job makes few segments.
                 pause = (time.monotonic() - self._opened_at) / 100
-                await asyncio.sleep(
-                    min(max(pause, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
-                )
+                await asyncio.sleep(min(max(pause, self._shortest_pause), _LONGEST_PAUSE_SECONDS))
                 await self.save()
 
     async def save(self) -> None:
         if count := len(self._waiting):
+            if self._sync_disk is not None:
+                await self._sync_disk()
+                self._shortest_pause = _PAUSE_BETWEEN_SYNCS_SECONDS
             await self._write(self._waiting[:count])
             del self._waiting[:count]
 

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
@@ -17,13 +17,18 @@ from shardmill_workers.pipeline.fence import Written
 from shardmill_workers.pipeline.plan import Staging
 from shardmill_workers.pipeline.renames import Renames, stamp, sync
 from shardmill_workers.pipeline.site import RECORD, Site, marker_rank
+from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import locations
+from shardmill_workers.storage.disks import Disk
 from shardmill_workers.storage.os_errors import explained
 
 T = TypeVar("T")
 
 _MOST_STAMPS = 16
 _SYNCS_AT_ONCE = 8
+_LEAST_BULK_BYTES = 256 * MIB
+_FILE_SYNC_BYTES = MIB // 4
+"""Syncing a file by itself takes about as long as writing this much."""
 
 
 def _tree(top: str) -> Iterator[tuple[str, list[str]]]:
@@ -36,6 +41,7 @@ def _tree(top: str) -> Iterator[tuple[str, list[str]]]:
 class LocalSite(Site):
     _made: Sequence[str] = ()
     _record: Document | None = None
+    _disk: Disk | None = None
 
     @property
     def _desk(self) -> str:
@@ -140,6 +146,17 @@ class LocalSite(Site):
         await self._blocking(make)
         return Staging(files, files, self.destination.markers, scratch)
 
+    async def take_over_syncing(self) -> Callable[[], Awaitable[None]] | None:
+        work = self.destination.expected_bytes + _FILE_SYNC_BYTES * self.destination.expected_files
+        if work >= _LEAST_BULK_BYTES:
+            self._disk = await asyncio.to_thread(Disk.if_quiet, self.area, work // 4)
+        return self._sync_disk if self._disk else None
+
+    async def _sync_disk(self) -> None:
+        assert self._disk is not None
+        with explained("write", self.folder):
+            await asyncio.to_thread(self._disk.sync)
+
     def _sizes(self, top: str) -> dict[str, int]:
         base = os.path.dirname(self.area)
         paths = (os.path.join(folder, name) for folder, names in _tree(top) for name in names)
@@ -170,9 +187,12 @@ class LocalSite(Site):
         prefix = locations.relative(files, base) + "/"
         sizes = self._sizes(files)
         self.require_written({n: end for n, end in written.items() if n.startswith(prefix)}, sizes)
-        unsynced = [os.path.join(base, name) for name in sizes if name not in written]
-        with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
-            list(pool.map(sync, [*unsynced, *(folder for folder, _ in _tree(files))]))
+        if self._disk is not None:
+            self._disk.sync()
+        else:
+            unsynced = [os.path.join(base, name) for name in sizes if name not in written]
+            with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+                list(pool.map(sync, [*unsynced, *(folder for folder, _ in _tree(files))]))
         names = [name.removeprefix(prefix) for name in sizes]
         names.sort(key=lambda name: marker_rank(name, self.destination.markers))
         entries = self._markers_last(areas.names(files))
@@ -209,4 +229,5 @@ class LocalSite(Site):
             await self._blocking(lambda: undo(record))
 
     async def leave(self) -> None:
+        self._disk = None
         await areas.remove_if_empty([self._desk, self.area, *self._made])

@@ -60,6 +60,7 @@ class Destination:
     clears_first: bool = False
     """On a blob store, remove an old output before any task. For one that may have other markers
     than the new, and so would look whole while its files are replaced."""
+    expected_files: int = 0
 
 
 @dataclass(frozen=True)

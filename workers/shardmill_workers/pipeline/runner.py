@@ -136,7 +136,9 @@ class _JobRun:
             await self._require_owner()
             if result := await self._roll_forward(publication, plan.fingerprint):
                 return result
-            await publication.prepare(plan.fingerprint)
+            await publication.prepare(
+                plan.fingerprint, on_one_machine=not self._engine.spans_machines
+            )
             if self._engine.spans_machines:
                 witness = publication.staging.scratch(f"witness-{uuid.uuid4().hex}")
                 await storage.write_file(witness, b"")

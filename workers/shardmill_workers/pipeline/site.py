@@ -1,7 +1,7 @@
 """The steps of a commit that differ between a file system and a blob store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from fnmatch import fnmatchcase
 
 from shardmill_workers.errors import ShardmillError, StorageError
@@ -46,6 +46,10 @@ class Site(ABC):
 
     @abstractmethod
     async def open_stage(self, stage: str) -> Staging: ...
+
+    async def take_over_syncing(self) -> Callable[[], Awaitable[None]] | None:
+        """Where it beats a sync for each file, return a call that syncs all that tasks wrote."""
+        return None
 
     @abstractmethod
     async def sizes(self, stage: str) -> dict[str, int]:

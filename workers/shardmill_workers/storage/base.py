@@ -60,6 +60,13 @@ class Writer(ABC):
     async def finish(self) -> None:
         """Make what was written durable."""
 
+    async def finish_unsynced(self) -> None:
+        """Finish, for a caller who will sync the whole disk."""
+        await self.finish()
+
+    def bypass_cache(self) -> None:  # noqa: B027 - most stores have none
+        """A hint that nobody will read these bytes soon."""
+
     @abstractmethod
     async def abort(self) -> None:
         """Release everything, unfinished uploads included. Harmless after `finish`."""

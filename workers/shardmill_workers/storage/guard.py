@@ -10,11 +10,14 @@ from shardmill_workers.storage.base import Buffer, Writer
 
 
 class WriteGuard(Protocol):
+    def syncs_later(self, location: str) -> bool:
+        """Whether the owner makes this file durable itself, before it relies on it."""
+
     async def permit(self, location: str) -> None:
         """Called before anyone could see a change to the file. Raises to prevent it."""
 
     def record(self, location: str, end: int) -> None:
-        """Called once the file is durable up to byte `end`."""
+        """Called once the file is finished up to byte `end`."""
 
 
 _guard: ContextVar[WriteGuard | None] = ContextVar("guard", default=None)
@@ -47,8 +50,14 @@ class _GuardedWriter(Writer):
 
     async def finish(self) -> None:
         await self._guard.permit(self._location)
-        await self._writer.finish()
+        if self._guard.syncs_later(self._location):
+            await self._writer.finish_unsynced()
+        else:
+            await self._writer.finish()
         self._guard.record(self._location, self._end)
+
+    def bypass_cache(self) -> None:
+        self._writer.bypass_cache()
 
     async def abort(self) -> None:
         await self._writer.abort()
