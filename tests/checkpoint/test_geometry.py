@@ -1,6 +1,9 @@
 """Offsets and padding, over many sizes, groups and numbers of ranks."""
 
+import asyncio
+import random
 import tempfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -10,6 +13,9 @@ from hypothesis import strategies as st
 
 from shardmill_workers.checkpoint import geometry
 from shardmill_workers.transfer import outputs
+from shardmill_workers.transfer.content import Constant, Slice
+from shardmill_workers.transfer.fetching import peek
+from shardmill_workers.transfer.stripes import Stripe, Striping
 from tests.support.checkpoints import (
     assert_same_bits,
     convert,
@@ -19,6 +25,7 @@ from tests.support.checkpoints import (
     read_weights,
     verify,
 )
+from tests.support.files import read_tree, write_tree
 from tests.support.synthetic import STEP, random_state, write_zero
 
 SHAPES = st.lists(st.integers(0, 7), max_size=3).map(tuple)
@@ -65,6 +72,39 @@ def test_resharding_there_and_back_gives_every_value(groups, n, m, stage, other_
         for expected, found in ((direct, there), (first, back)):
             for path in expected.glob("*optim_states.pt"):
                 assert_same_bits(shard_tensors(found / path.name), shard_tensors(path))
+
+
+@pytest.mark.parametrize(("stage", "n", "m"), [(3, 37, 33), (3, 3, 131), (2, 5, 40), (3, 64, 32)])
+def test_small_pieces_are_dealt_to_many_ranks(store_url, stage, n, m, tmp_path):
+    chance = random.Random(m)
+    sizes = [0, 1, m - 1, m, m + 1, 300_007, *(chance.randrange(9000) for _ in range(60))]
+    chance.shuffle(sizes)
+    names, state = named([[(size,) for size in some] for some in (sizes[:50], sizes[50:])])
+    expected = write_zero(tmp_path / "direct", state, names, m, 3)
+    tag = write_zero(tmp_path / "tag", state, names, n, stage)
+    convert(tag, f"{store_url}/out", format="zero", dp=m, stage=3)
+    write_tree(tmp_path / "found", read_tree(f"{store_url}/out"))
+    for path in expected.glob("*optim_states.pt"):
+        assert_same_bits(
+            shard_tensors(found := tmp_path / "found" / path.name), shard_tensors(path)
+        )
+        with zipfile.ZipFile(found) as archive:
+            assert archive.testzip() is None
+
+
+@seeded
+@given(st.lists(st.binary(max_size=3000), min_size=1, max_size=30), st.integers(32, 70), st.data())
+def test_any_stretch_of_a_stripe_holds_its_pieces(blobs, ranks, data):
+    blobs = [blob * 200 for blob in blobs[:1]] + blobs
+    pieces = [-(-len(blob) // ranks) for blob in blobs]
+    striping = Striping([Constant(blob) for blob in blobs], pieces, ranks)
+    start, stop = sorted(data.draw(st.integers(0, sum(pieces))) for _ in range(2))
+    chosen = data.draw(st.lists(st.integers(0, ranks - 1), min_size=1))
+    stretches = [Slice(Stripe(striping, rank), start, stop - start) for rank in chosen]
+    for rank, found in zip(chosen, asyncio.run(peek(stretches, stop)), strict=True):
+        pairs = zip(blobs, pieces, strict=True)
+        whole = b"".join(blob[rank * n : (rank + 1) * n].ljust(n, b"\0") for blob, n in pairs)
+        assert found == whole[start:stop]
 
 
 @pytest.mark.parametrize("old_padding", [False, True])

@@ -65,6 +65,31 @@ class Comb:
     crc: int = field(init=False)
 
 
+@dataclass(slots=True, eq=False)
+class Band:
+    """Neighbouring contents side by side, as a table whose row i holds piece i of each."""
+
+    number: int
+    contents: Sequence["Content"]
+    pieces: Sequence[int]
+
+
+@dataclass(slots=True, eq=False)
+class Row:
+    """A part of a band's row. Fetching makes neighbouring rows together, as for combs."""
+
+    band: Band
+    index: int
+    start: int
+    length: int
+    data: memoryview = field(init=False)
+    crc: int = field(init=False)
+
+    @property
+    def place(self) -> Place:
+        return self.band.contents[0].place(0)
+
+
 class Derived:
     """A part that is computed from others, or from nothing."""
 
@@ -81,7 +106,7 @@ class Derived:
         self.compute = compute
 
 
-Read = Run | Comb
+Read = Run | Comb | Row
 Part = Read | Derived
 
 

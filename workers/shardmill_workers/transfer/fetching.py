@@ -1,7 +1,7 @@
 """Reads the runs of many parts in few requests, and checksums each byte once."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -12,7 +12,17 @@ from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import ByteRange, FileInfo, locations
 from shardmill_workers.transfer.checksums import ReadLog
-from shardmill_workers.transfer.content import Comb, Content, Read, Run, reads_of, value_of
+from shardmill_workers.transfer.content import (
+    Comb,
+    Content,
+    Notes,
+    Read,
+    Row,
+    Run,
+    reads_of,
+    value_of,
+)
+from shardmill_workers.transfer.tables import band_tables, comb_tables
 
 _REQUEST_BYTES = 8 * MIB
 _SAMPLES_AT_ONCE = 256
@@ -62,45 +72,17 @@ def _distribute(request: _Request, data: memoryview, log: ReadLog) -> None:
         log.add(entry, (first, position - first, crc))
 
 
-class _Table:
-    """Combs that lie side by side in the same stripes: a row of it is read from each stripe."""
-
-    def __init__(self, combs: list[Comb]) -> None:
-        self._combs, self._start = combs, combs[0].offset
-        stop = max(comb.offset + comb.piece for comb in combs)
-        self._parts = [part for row in combs[0].stripes for part in row.parts(self._start, stop)]
-        self.runs = [r for part in self._parts for r in reads_of(part) if isinstance(r, Run)]
-
-    def cut(self) -> None:
-        import numpy as np
-
-        joined = b"".join(value_of(part, set()) for part in self._parts)
-        table = np.frombuffer(joined, "uint8").reshape(len(self._combs[0].stripes), -1)
-        for comb in self._combs:
-            first = comb.offset - self._start
-            whole = memoryview(table[:, first : first + comb.piece].tobytes())
-            comb.data = whole[comb.start : comb.start + comb.length]
-            comb.crc = crc32(comb.data)
-
-
-def _tables(combs: Iterable[Comb]) -> list[_Table]:
-    groups: list[list[Comb]] = []
-    for comb in sorted(combs, key=lambda comb: (id(comb.stripes), comb.offset)):
-        last = groups[-1][-1] if groups else None
-        if last and last.stripes is comb.stripes and comb.offset <= last.offset + 2 * last.piece:
-            groups[-1].append(comb)
-        else:
-            groups.append([comb])
-    return [_Table(group) for group in groups]
-
-
-async def fetch(reads: Sequence[Read], log: ReadLog) -> None:
+async def fetch(reads: Sequence[Read], log: ReadLog, notes: Notes) -> None:
     """Fill in the data and CRC of each read."""
-    tables = _tables(read for read in reads if isinstance(read, Comb))
+    bands = band_tables(read for read in reads if isinstance(read, Row))
+    reads = [*reads, *(read for table in bands for read in table.reads)]
+    combs = comb_tables(read for read in reads if isinstance(read, Comb))
     runs = [read for read in reads if isinstance(read, Run)]
-    await _fetch_runs(runs + [run for table in tables for run in table.runs], log)
-    for table in tables:
+    await _fetch_runs(runs + [run for table in combs for run in table.runs], log)
+    for table in combs:
         table.cut()
+    for band in bands:
+        band.cut(notes)
 
 
 async def _fetch_runs(runs: Sequence[Run], log: ReadLog) -> None:
@@ -121,7 +103,8 @@ async def peek(contents: Sequence[Content], most_bytes: int) -> list[bytes]:
     async def peek_batch(first: int) -> list[bytes]:
         batch = contents[first : first + _SAMPLES_AT_ONCE]
         starts = [list(content.parts(0, min(content.size, most_bytes))) for content in batch]
-        await fetch([r for parts in starts for part in parts for r in reads_of(part)], ReadLog())
+        reads = [read for parts in starts for part in parts for read in reads_of(part)]
+        await fetch(reads, ReadLog(), set())
         return [b"".join(value_of(part, set()) for part in parts) for parts in starts]
 
     batches = await map_bounded(peek_batch, range(0, len(contents), _SAMPLES_AT_ONCE), 2)

@@ -24,6 +24,7 @@ from shardmill_workers.transfer.content import (
     Part,
     Place,
     Read,
+    Row,
     overlaps,
     reads_of,
     value_of,
@@ -33,7 +34,7 @@ from shardmill_workers.transfer.outputs import Batch, Lane, Output
 
 _MOST_WINDOW_STEPS = 16_384
 _MOST_FINISHING = 32
-_MOST_FINISHING_BYTES = 32 * MIB
+_MOST_FINISHING_BYTES = 40 * MIB
 
 
 class BatchResult(TypedDict):
@@ -60,7 +61,9 @@ class _LaneState:
         place = None
         for index, part in self._parts():
             reads = [] if part is None or isinstance(part, Patch) else reads_of(part)
-            if reads:
+            if isinstance(part, Row):  # ranks' files are laid out alike, so this keeps them in step
+                place = (index, part.band.number)
+            elif reads:
                 place = reads[0].place
             if place is None and len(waiting) < 4:
                 waiting.append((index, part))
@@ -142,6 +145,7 @@ class _Writers:
                 if state.is_whole
                 else storage.write_at(path, lane.start)
             )
+            writer.bypass_cache()
             self._open.add(writer)
         if buffers:
             await writer.write(*buffers)
@@ -189,7 +193,7 @@ async def run_batch(
     writers = _Writers(staging) if staging else None
 
     async def fetched(window: list[_Step]) -> list[_Step]:
-        await fetch([read for step in window for read in step[4]], log)
+        await fetch([read for step in window for read in step[4]], log, notes)
         return window
 
     windows = read_ahead(fetched, _windows(steps, source.window_bytes), source.windows_ahead)

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 
-from shardmill_workers.sizes import MIB
-from shardmill_workers.transfer.content import Comb, Content, Part, Slice, overlaps
+from shardmill_workers.sizes import KIB, MIB
+from shardmill_workers.transfer.content import Band, Comb, Content, Part, Row, Slice, overlaps
 
 _FEWEST_COMB_STRIPES = 16
 _MOST_COMB_BYTES = 4 * MIB
 _TINY_PIECE_BYTES = 512
+_FEWEST_BAND_STRIPES = 32
+_ROW_BYTES = 16 * KIB
 
 
 def are_tiny(stripes: Sequence[Content], count: int) -> bool:
@@ -49,10 +51,25 @@ class Gathered(Content):
 class Striping:
     """Contents that are each cut into pieces of their own size, the last padded with zeros."""
 
-    def __init__(self, contents: Sequence[Content], pieces: Sequence[int]) -> None:
+    def __init__(self, contents: Sequence[Content], pieces: Sequence[int], count: int) -> None:
         self.contents = contents
         self.pieces = pieces
+        self.count = count
         self.bounds = list(accumulate(pieces, initial=0))
+        self.bands: list[Band] = []
+        """Empty unless the pieces are many and small. `bounds` are then those of the bands."""
+        are_small = self.bounds[-1] < len(pieces) * _ROW_BYTES and max(pieces) <= _MOST_COMB_BYTES
+        if count >= _FEWEST_BAND_STRIPES and are_small:
+            self.bands = list(self._form_bands())
+            self.bounds = list(accumulate((sum(band.pieces) for band in self.bands), initial=0))
+
+    def _form_bands(self) -> Iterator[Band]:
+        filled = (index for index, piece in enumerate(self.pieces) if piece)
+        groups = groupby(filled, key=lambda index: self.bounds[index] // _ROW_BYTES)
+        for number, (_, group) in enumerate(groups):
+            members = list(group)
+            contents = [self.contents[index] for index in members]
+            yield Band(number, contents, [self.pieces[index] for index in members])
 
 
 class Stripe(Content):
@@ -66,6 +83,13 @@ class Stripe(Content):
     def parts(self, start: int, stop: int) -> Iterator[Part]:
         striping = self._striping
         for which, first, last in overlaps(striping.bounds, start, stop):
+            if striping.bands:
+                yield Row(striping.bands[which], self._index, first, last - first)
+                continue
             piece = striping.pieces[which]
             stretch = Slice(striping.contents[which], self._index * piece, piece)
             yield from stretch.parts(first, last)
+
+    @property
+    def spread(self) -> int:
+        return self._striping.count if self._striping.bands else 1

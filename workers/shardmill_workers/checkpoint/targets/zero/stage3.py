@@ -23,7 +23,9 @@ class _Pieces:
         pieces = [geometry.piece_size(parameter.numel, ranks) for parameter in parameters]
         self._share = sum(pieces)
         self._stripings = {
-            state: Striping(contents, [piece * self.shared.dtypes[state].size for piece in pieces])
+            state: Striping(
+                contents, [piece * self.shared.dtypes[state].size for piece in pieces], ranks
+            )
             for state, contents in self.shared.contents.items()
         }
 
