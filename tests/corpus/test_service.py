@@ -106,6 +106,15 @@ def test_megatrons_command_line_runs_as_it_is(mill, byte_tokenizer):
     assert read_rows(mill.folder / "all") == [[ord("t"), 256], [ord("b"), 256]]
 
 
+def test_a_folder_ends_the_keys_only_while_no_source_is_named(mill, byte_tokenizer):
+    for folder in ("data", "body"):
+        write_tree(mill.folder / folder, {"a.jsonl": b'{"title": "t", "body": "b"}'})
+    for line, keys in [("--json-keys title data a", 1), ("data b --json-keys title body", 2)]:
+        flags = [*line.split(), "--tokenizer", byte_tokenizer, "--json"]
+        done = jobs.shardmill("preprocess", *flags, cwd=mill.folder)
+        assert len(json.loads(done.stdout)["result"]["outputs"]) == keys
+
+
 def test_a_failure_is_a_message_and_an_exit_status(mill, byte_tokenizer):
     path = mill.file(json_lines(texts(9000)) + b"{\n")
     done = jobs.shardmill("preprocess", path, mill.folder / "out/c", "--tokenizer", byte_tokenizer)

@@ -65,9 +65,9 @@ class _WordEncoder:
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
         self._mark, self._mark_id = "", -1
-        vocabulary = reference.tokenizer
+        spelling = reference.tokenizer.id_to_token
         for mark, ids in zip(_SEPARATORS, self._rows([f" {m}" for m in _SEPARATORS]), strict=True):
-            if len(ids) == 1 and vocabulary.id_to_token(ids[0]).endswith(mark):
+            if len(ids) == 1 and (spelling(ids[0]) or "").endswith(mark):
                 self._mark, self._mark_id = mark, ids[0]
                 break
 
