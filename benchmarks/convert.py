@@ -12,7 +12,15 @@ import torch
 from benchmarks.convert_support import trained
 from benchmarks.convert_support.blob_peers import PEER_TO_UNIVERSAL
 from benchmarks.convert_support.plot import bar_chart
-from benchmarks.harness import SHARDMILL, Contender, compare, data_folder, report, scratch_folder
+from benchmarks.harness import (
+    SHARDMILL,
+    Contender,
+    compare,
+    data_folder,
+    report,
+    scratch_folder,
+    spread,
+)
 
 CPU = {"DS_ACCELERATOR": "cpu"}
 CONVERT = (*SHARDMILL, "convert", "--workers", "2")
@@ -64,14 +72,18 @@ def main(parts: list[str]) -> None:
         for stage in (2, 3):
             if f"z{stage}" in parts:
                 tag = trained.gpt2(stage)
-                results = compare([*to_universal(tag, out), reshard(tag, out)])
+                results = compare([*to_universal(tag, out), reshard(tag, out)], 5, source=tag)
                 report(f"GPT-2 124M, stage {stage}, to universal", results, "cp -r")
+                ratios = results["ds_to_universal"].ratios_to(results["shardmill"])
+                print(f"{spread(ratios)} times as fast as ds_to_universal.\n")
                 (data_folder() / f"convert-z{stage}.svg").write_text(bar_chart([*results.values()]))
         for dtype, flag in (("float32", "fp32"), ("bfloat16", "bf16")) * ("weights" in parts):
-            results = compare(to_weights(trained.gpt2(2), out, dtype, flag))
+            tag = trained.gpt2(2)
+            results = compare(to_weights(tag, out, dtype, flag), source=tag)
             report(f"GPT-2 124M, stage 2, to safetensors in {flag}", results, "shardmill")
         if "tp" in parts:
-            results = compare(to_universal(trained.tensor_parallel_llama(), out))
+            tag = trained.tensor_parallel_llama()
+            results = compare(to_universal(tag, out), source=tag)
             report("Llama, 2 tensor-parallel slices, to universal", results, "shardmill")
 
 

@@ -6,6 +6,7 @@ python -m benchmarks.convert_blob [direct] [latency] [batches]
 import asyncio
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -17,7 +18,7 @@ from obstore.store import from_url
 from benchmarks.convert import CONVERT, CPU
 from benchmarks.convert_support import trained
 from benchmarks.convert_support.blob_peers import copy
-from benchmarks.harness import Contender, compare, report, scratch_folder
+from benchmarks.harness import Contender, compare, report, scratch_folder, spread
 from tests.support import services
 from tests.support.proxy import proxy_process
 
@@ -48,16 +49,22 @@ def contenders(part: str, bucket: str, scratch: Path, env: dict[str, str]) -> li
             for mode in ("flowing", "batches")
         ]
     peers = [sys.executable, "-m", f"{SUPPORT}.blob_peers"]
+    copied = checked_by(trained.is_copy_of)
     found = [
-        Contender(
-            "streamed copy", [*peers, "copy", source, out], checked_by(trained.is_copy_of), env=env
-        ),
+        Contender("streamed copy", [*peers, "copy", source, out], copied, env=env),
         Contender("shardmill", [*CONVERT, source, out], converted, env=env),
     ]
-    today = Contender(
-        "download, ds_to_universal, upload", [*peers, "convert", source, out], converted, env=env
-    )
-    return [*found, today] if part == "direct" else found
+    if part == "direct":
+        subprocess.run([*CONVERT, source, whole := f"{bucket}/universal", "--quiet"], check=True)
+        found += [
+            Contender(name, [*peers, mode, origin, out], check, env=env)
+            for name, mode, origin, check in [
+                ("streamed copy of the output", "copy", whole, converted),
+                ("UploadPartCopy, and a read for the CRCs", "parts", source, copied),
+                ("download, ds_to_universal, upload", "convert", source, converted),
+            ]
+        ]
+    return found
 
 
 def main(parts: list[str]) -> None:
@@ -76,6 +83,9 @@ def main(parts: list[str]) -> None:
                 results = compare(racing, warm_up=part != "batches")
             title = "MinIO to MinIO" if is_direct else f"With {LATENCY * 1000:.0f} ms a request"
             report(title, results, racing[0].name)
+            if is_direct:
+                ratios = results[racing[-1].name].ratios_to(results["shardmill"])
+                print(f"{spread(ratios)} times as fast as going through ds_to_universal.\n")
 
 
 if __name__ == "__main__":

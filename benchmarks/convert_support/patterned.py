@@ -78,6 +78,20 @@ def hollow(tag: Path, sizes: Sequence[int], ranks: int) -> Path:
     return tag
 
 
+def are_shards_of(expected: Path, folder: Path, ranks: int) -> bool:
+    for rank in range(ranks):
+        ours, theirs = (
+            torch.load(_shard_path(tag, rank), weights_only=False)["optimizer_state_dict"]
+            for tag in (folder, expected)
+        )
+        pairs = [(ours["fp32_flat_groups"][0], theirs["fp32_flat_groups"][0])]
+        moments = [saved["optimizer_state_dict"]["state"][0] for saved in (ours, theirs)]
+        pairs += [(moments[0][state], moments[1][state]) for state in STATES[1:]]
+        if not all(torch.equal(*pair) for pair in pairs):
+            return False
+    return True
+
+
 def is_universal_of(sizes: Sequence[int], folder: Path) -> bool:
     start = 0
     for index, size in enumerate(sizes):

@@ -1,6 +1,6 @@
 """Times whole commands side by side, and prints the result as Markdown."""
 
-from benchmarks.harness.machine import data_folder, hardware, peer_python, scratch_folder
+from benchmarks.harness.machine import data_folder, hardware, peer_python, scratch_folder, warm
 from benchmarks.harness.report import markdown_table, report, spread
 from benchmarks.harness.timing import SHARDMILL, Contender, Measurement, compare
 
@@ -16,4 +16,5 @@ __all__ = [
     "report",
     "scratch_folder",
     "spread",
+    "warm",
 ]

@@ -12,6 +12,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from benchmarks.harness.machine import warm
 from benchmarks.harness.usage import PeakMemory, cpu_seconds
 
 SHARDMILL = (sys.executable, "-m", "shardmill")
@@ -53,17 +54,23 @@ class Measurement:
 
 
 def compare(
-    contenders: Sequence[Contender], rounds: int = 3, *, warm_up: bool = True
+    contenders: Sequence[Contender],
+    rounds: int = 3,
+    *,
+    warm_up: bool = True,
+    source: Path | None = None,
 ) -> dict[str, Measurement]:
     """Measure each contender once a round. SHARDMILL_BENCH_ROUNDS overrides `rounds`.
 
     Sampling memory costs CPU time, so it is done in the untimed warm-up round, if there is one.
+    `source` is a folder to `warm` before every run.
     """
     rounds = int(os.environ.get("SHARDMILL_BENCH_ROUNDS", rounds))
     results = {contender.name: Measurement(contender.name) for contender in contenders}
     for number in range(-warm_up, rounds):
         for contender in contenders if number % 2 else reversed(contenders):
             timed = number >= 0
+            _prepare(contender, source)
             _run(contender, results[contender.name], timed=timed, sampled=not (warm_up and timed))
     return results
 
@@ -76,11 +83,16 @@ def _remove(paths: Sequence[Path]) -> None:
             path.unlink(missing_ok=True)
 
 
-def _run(contender: Contender, result: Measurement, *, timed: bool, sampled: bool) -> None:
+def _prepare(contender: Contender, source: Path | None) -> None:
     _remove(contender.outputs)
     if contender.before:
         contender.before()
     os.sync()
+    if source:
+        warm(source)
+
+
+def _run(contender: Contender, result: Measurement, *, timed: bool, sampled: bool) -> None:
     command = contender.command
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
         servers_before, started = cpu_seconds(contender.servers), time.perf_counter()
