@@ -1,6 +1,5 @@
 """The machine that benchmarks run on, and their folders on it."""
 
-import mmap
 import os
 import platform
 import re
@@ -41,18 +40,13 @@ def peer_python(name: str, *requirements: str) -> Path:
 
 
 def warm(source: Path) -> None:
-    """Cache a folder's files, and touch as much free memory as a copy of them will take.
+    """Copy a folder and drop the copy unwritten: the source is then cached, and free memory warm.
 
     A virtual machine may hand free pages back to its host within seconds. `cp` then takes up to
     twice as long, depending on what ran just before it.
     """
-    files = [path for path in source.rglob("*") if path.is_file()]
-    for path in files:
-        with path.open("rb", buffering=0) as file:
-            while file.read(1 << 20):
-                pass
-    size = sum(path.stat().st_size for path in files) * 5 // 4
-    mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE).close()
+    with scratch_folder() as folder:
+        subprocess.run(["cp", "-r", source, folder], check=True)
 
 
 def hardware() -> str:
