@@ -71,7 +71,8 @@ def against_datatrove(out: Path) -> None:
     ours = preprocess([source], out, GPT2, "--append-eod")
     results = compare([Contender("shardmill", ours, check, [out])])
     results |= compare([Contender("datatrove", peer, check, [out])], 1, warm_up=False)
-    report(f"{MEGABYTES} MB, GPT-2", results, baseline="shardmill")
+    for name, result in results.items():  # apart, since the slow peer has fewer rounds
+        report(f"{MEGABYTES} MB, GPT-2", {name: result}, baseline=name)
     rates = [MEGABYTES / statistics.median(result.cpu_seconds) for result in results.values()]
     print(
         f"{rates[0]:.1f} MB a CPU second against {rates[1]:.2f}: "
