@@ -33,6 +33,8 @@ from shardmill_workers.transfer.fetching import fetch
 from shardmill_workers.transfer.outputs import Batch, Lane, Output
 
 _MOST_WINDOW_STEPS = 16_384
+_LEAST_PIECE_BYTES = 40
+"""What a piece of a row counts for: making it takes far more memory than it holds."""
 _MOST_FINISHING = 32
 _MOST_FINISHING_BYTES = 40 * MIB
 
@@ -118,6 +120,8 @@ def _windows(steps: Iterable[_Step], window_bytes: int) -> Iterator[list[_Step]]
         _, _, _, part, reads = step
         if isinstance(part, Derived):
             size += max(part.length, sum(read.length for read in reads))
+        elif isinstance(part, Row):
+            size += max(part.length, len(part.band.pieces) * _LEAST_PIECE_BYTES)
         elif reads:
             size += reads[0].length
         if size >= window_bytes or len(window) >= _MOST_WINDOW_STEPS:

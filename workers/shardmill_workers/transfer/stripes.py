@@ -12,6 +12,7 @@ _MOST_COMB_BYTES = 4 * MIB
 _TINY_PIECE_BYTES = 512
 _FEWEST_BAND_STRIPES = 32
 _ROW_BYTES = 16 * KIB
+_MOST_BAND_PIECES = 1024
 
 
 def are_tiny(stripes: Sequence[Content], count: int) -> bool:
@@ -65,7 +66,9 @@ class Striping:
 
     def _form_bands(self) -> Iterator[Band]:
         filled = (index for index, piece in enumerate(self.pieces) if piece)
-        groups = groupby(filled, key=lambda index: self.bounds[index] // _ROW_BYTES)
+        groups = groupby(
+            filled, key=lambda i: (self.bounds[i] // _ROW_BYTES, i // _MOST_BAND_PIECES)
+        )
         for number, (_, group) in enumerate(groups):
             members = list(group)
             contents = [self.contents[index] for index in members]
