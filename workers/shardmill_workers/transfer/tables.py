@@ -3,11 +3,24 @@
 numpy is imported only when a table is cut: a plain conversion never pays for it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from zlib_ng.zlib_ng import crc32
 
 from shardmill_workers.transfer.content import Comb, Notes, Row, Run, Slice, reads_of, value_of
+
+T = TypeVar("T")
+
+
+def _neighbours(items: Iterable[T], follows: Callable[[T, T], bool]) -> list[list[T]]:
+    groups: list[list[T]] = []
+    for item in items:
+        if groups and follows(groups[-1][-1], item):
+            groups[-1].append(item)
+        else:
+            groups.append([item])
+    return groups
 
 
 class CombTable:
@@ -32,14 +45,11 @@ class CombTable:
 
 
 def comb_tables(combs: Iterable[Comb]) -> list[CombTable]:
-    groups: list[list[Comb]] = []
-    for comb in sorted(combs, key=lambda comb: (id(comb.stripes), comb.offset)):
-        last = groups[-1][-1] if groups else None
-        if last and last.stripes is comb.stripes and comb.offset <= last.offset + 2 * last.piece:
-            groups[-1].append(comb)
-        else:
-            groups.append([comb])
-    return [CombTable(group) for group in groups]
+    def follows(last: Comb, comb: Comb) -> bool:
+        return last.stripes is comb.stripes and comb.offset <= last.offset + 2 * last.piece
+
+    ordered = sorted(combs, key=lambda comb: (id(comb.stripes), comb.offset))
+    return [CombTable(group) for group in _neighbours(ordered, follows)]
 
 
 class BandTable:
@@ -68,11 +78,8 @@ class BandTable:
 
 
 def band_tables(rows: Iterable[Row]) -> list[BandTable]:
-    groups: list[list[Row]] = []
-    for row in sorted(rows, key=lambda row: (id(row.band), row.index)):
-        last = groups[-1][-1] if groups else None
-        if last and last.band is row.band and row.index <= last.index + 1:
-            groups[-1].append(row)
-        else:
-            groups.append([row])
-    return [BandTable(group) for group in groups]
+    def follows(last: Row, row: Row) -> bool:
+        return last.band is row.band and row.index <= last.index + 1
+
+    ordered = sorted(rows, key=lambda row: (id(row.band), row.index))
+    return [BandTable(group) for group in _neighbours(ordered, follows)]
