@@ -94,7 +94,12 @@ def test_a_record_past_the_limit_is_refused(mill):
     assert mill.texts(path, skip_bad=True) == TEXTS
 
 
-@pytest.mark.parametrize("content", [b"", b"\n \n", b"[]", gzip.compress(b""), b'{"text": ""}\n'])
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"\n \n", b"[]", gzip.compress(b""), b'{"text": ""}\n'],
+    # Named, since gzip's header holds the time and parallel test workers must agree on each id.
+    ids=["empty", "blank lines", "empty array", "empty gzip", "empty text"],
+)
 def test_reading_no_document_is_an_error(mill, content):
     assert "no document" in refusal(mill, mill.file(content))
 
