@@ -106,13 +106,23 @@ def test_megatrons_command_line_runs_as_it_is(mill, byte_tokenizer):
     assert read_rows(mill.folder / "all") == [[ord("t"), 256], [ord("b"), 256]]
 
 
-def test_a_folder_ends_the_keys_only_while_no_source_is_named(mill, byte_tokenizer):
+@pytest.mark.parametrize(
+    ("line", "keys"),
+    [
+        ("--json-keys title data out", ["title"]),
+        ("data out --json-keys title body", ["title", "body"]),
+        ("--output-prefix out data --json-keys title body", ["title", "body"]),
+        ("--json-keys title body data new/out", ["title", "body"]),
+        ("--json-keys title body data --output-prefix out", ["title", "body"]),
+    ],
+)
+def test_a_folder_ends_the_keys_only_if_no_source_would_be_left(mill, byte_tokenizer, line, keys):
     for folder in ("data", "body"):
         write_tree(mill.folder / folder, {"a.jsonl": b'{"title": "t", "body": "b"}'})
-    for line, keys in [("--json-keys title data a", 1), ("data b --json-keys title body", 2)]:
-        flags = [*line.split(), "--tokenizer", byte_tokenizer, "--json"]
-        done = jobs.shardmill("preprocess", *flags, cwd=mill.folder)
-        assert len(json.loads(done.stdout)["result"]["outputs"]) == keys
+    flags = ["--tokenizer", byte_tokenizer, *line.split(), "--json"]
+    result = json.loads(jobs.shardmill("preprocess", *flags, cwd=mill.folder).stdout)["result"]
+    assert [output["key"] for output in result["outputs"]] == keys
+    assert result["input"]["files"] == 1
 
 
 def test_a_failure_is_a_message_and_an_exit_status(mill, byte_tokenizer):

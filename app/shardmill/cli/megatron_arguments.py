@@ -28,20 +28,35 @@ def sources_and_prefix(
     return sources, prefix
 
 
-def _is_key(word: str, args: list[str]) -> bool:
-    # A folder may share a key's name, so it counts as a source only while none has been named.
-    has_source = not args[0].startswith("-") or any(a.partition("=")[0] == "--input" for a in args)
-    is_path = os.path.isfile(word) if has_source else os.path.exists(word)
-    return not (word.startswith("-") or "/" in word or "*" in word or is_path)
+def _is_key(word: str) -> bool:
+    return not (word.startswith("-") or "/" in word or "*" in word or os.path.isfile(word))
+
+
+def _spread(args: list[str], repeats: dict[int, str]) -> list[str]:
+    return [
+        part for at, word in enumerate(args) for part in (repeats.get(at), word) if part is not None
+    ]
 
 
 class SeveralKeysCommand(TyperCommand):
-    """Reads `--json-keys a b` as argparse does: up to the next option, or the first path."""
+    """Reads `--json-keys a b` as argparse does: up to the next option, or the first path.
+
+    A word that also names a folder is a key, unless no source would be left. A wrong guess then
+    fails on a missing key, where the opposite one would mix another folder into the corpus.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spread: list[str] = []
-        for word in args:
-            if spread[-2:-1] in (["--json-keys"], ["--columns"]) and _is_key(word, args):
-                spread.append(spread[-2])
-            spread.append(word)
-        return super().parse_args(ctx, spread)
+        repeats: dict[int, str] = {}
+        """The option to repeat before the word at each place."""
+        for at in range(2, len(args)):
+            option = repeats.get(at - 1, args[at - 2])
+            if option in ("--json-keys", "--columns") and _is_key(args[at]):
+                repeats[at] = option
+        given, _, _ = self.make_parser(ctx).parse_args(_spread(args, repeats))
+        paths = given.get("paths")
+        named = len(paths) if isinstance(paths, list | tuple) else 0
+        lacking = sum(name not in given for name in ("inputs", "output_prefix")) - named
+        last = list(repeats)[-lacking:] if 0 < lacking <= len(repeats) else []
+        if last and os.path.isdir(args[last[0]]):
+            repeats = {at: option for at, option in repeats.items() if at not in last}
+        return super().parse_args(ctx, _spread(args, repeats))
