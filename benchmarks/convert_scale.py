@@ -8,7 +8,6 @@ import shlex
 import shutil
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.convert import CONVERT
@@ -23,7 +22,7 @@ TINY = 1024
 
 def capped(*arguments: object) -> str:
     command = shlex.join(map(str, [*CONVERT, *arguments]))
-    return f"ulimit -n {MOST_OPEN_FILES}; {command}"
+    return f"ulimit -n {MOST_OPEN_FILES}; ulimit -d {MOST_DATA_KIB}; {command}"
 
 
 def to_universal(name: str, sizes: Sequence[int], tag: Path, out: Path) -> Contender:
@@ -42,7 +41,6 @@ def large(out: Path) -> None:
     tag = patterned(sizes, 32)
     copying = Contender("cp -r", ["cp", "-r", tag, out], lambda _: is_copy_of(tag, out), [out])
     ours = to_universal("shardmill", sizes, tag, out)
-    ours = replace(ours, command=f"ulimit -d {MOST_DATA_KIB}; {ours.command}")
     results = compare([copying, ours], 2, warm_up=False)
     report("16.2 GB, with tensors of 4.1 GiB", results, "cp -r")
     shutil.rmtree(tag)

@@ -31,16 +31,16 @@ async def main(source, destination):
     with storage_scope(None) as traffic:
         plan = await ConvertRequest(source=source, destination=destination).plan()
     seconds, transfer = time.perf_counter() - started, plan.transfer
-    outputs, window_bytes = transfer.packed.recipes.outputs, storage.traits(source).window_bytes
-    sample = random.Random(0).sample(transfer.batches, SAMPLED_TASKS)
-    reads = sum(reads_of_task(outputs, batch, window_bytes) for batch in sample)
+    window_bytes = storage.traits(source).window_bytes
+    sample = random.Random(0).sample(transfer.tasks, SAMPLED_TASKS)
+    reads = sum(reads_of_task(*transfer.book.look_up(t.payload), window_bytes) for t in sample)
     found = {
         "planning seconds": round(seconds, 1),
         "planning requests": traffic["requests"],
-        "tasks": len(transfer.batches),
+        "tasks": len(transfer.tasks),
         "files": transfer.files,
         "bytes": transfer.size,
-        "estimated reads": reads * transfer.size // sum(batch.size for batch in sample),
+        "estimated reads": reads * transfer.size // sum(task.size for task in sample),
     }
     print(json.dumps(found))
 

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmill_workers.checkpoint import geometry
-from shardmill_workers.transfer import outputs
+from shardmill_workers.transfer import outputs, packing
 from shardmill_workers.transfer.content import Constant, Slice
 from shardmill_workers.transfer.fetching import peek
-from shardmill_workers.transfer.stripes import Stripe, Striping
+from shardmill_workers.transfer.stripes import Gathered, Stripe, Striping
 from tests.support.checkpoints import (
     assert_same_bits,
     convert,
@@ -107,6 +107,35 @@ def test_any_stretch_of_a_stripe_holds_its_pieces(blobs, ranks, data):
         assert found == whole[start:stop]
 
 
+@seeded
+@given(st.lists(st.integers(1, 900), min_size=1, max_size=12), st.integers(16, 40), st.data())
+def test_any_stretches_of_gathered_tiny_pieces_are_read_together(sizes, ranks, data):
+    blobs = [random.Random(size).randbytes(size) for size in sizes]
+    pieces = [-(-size // ranks) for size in sizes]
+    cut = list(zip(blobs, pieces, strict=True))
+    stripes = [
+        Constant(b"".join(blob[rank * n : (rank + 1) * n].ljust(n, b"?") for blob, n in cut))
+        for rank in range(ranks)
+    ]
+    stretches, expected = [], []
+    for index in data.draw(st.lists(st.integers(0, len(sizes) - 1), min_size=1)):
+        whole = Gathered(stripes, sum(pieces[:index]), pieces[index], sizes[index], True)
+        start, stop = sorted(data.draw(st.integers(0, sizes[index])) for _ in range(2))
+        stretches.append(Slice(whole, start, stop - start))
+        expected.append(blobs[index][start:stop])
+    assert asyncio.run(peek(stretches, max(sizes))) == expected
+
+
+def test_a_task_that_writes_a_few_ranks_reads_only_their_tiny_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(outputs, "_MOST_OPEN_LANES", 12)
+    names, state = named([[(128 * 100,)] * 40])
+    tag = write_zero(tmp_path / "tag", state, names, 128, 3)
+    result = convert(tag, tmp_path / "out", format="zero", dp=127)
+    assert result["stats"]["bytes_read"] < 3 * sum(path.stat().st_size for path in tag.iterdir())
+    convert(tmp_path / "out", tmp_path / "universal")
+    assert_same_bits(read_universal(tmp_path / "universal"), state)
+
+
 @pytest.mark.parametrize("old_padding", [False, True])
 def test_padding_over_the_last_three_of_768_ranks(old_padding, tmp_path):
     state = random_state({"weight": (512, 512), "bias": (4096,)})
@@ -135,8 +164,9 @@ def test_a_step_kept_in_the_group_carries_over(tmp_path):
     assert load(tmp_path / "out/zero/optimizer_state.pt")["param_groups"][0]["step"] == STEP
 
 
-@pytest.mark.parametrize(("stage", "dp"), [(2, 3), (3, 17)])
-def test_files_that_several_tasks_write_are_whole(stage, dp, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("stage", "dp", "page"), [(2, 3, 2), (3, 17, 2), (3, 17, 2048)])
+def test_files_that_several_tasks_write_are_whole(stage, dp, page, tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "_PAGE_OUTPUTS", page)
     monkeypatch.setattr(outputs, "_LEAST_TASK_BYTES", 1 << 20)
     shapes = {"large": (1031, 1021), "small": (33,), "middle": (500, 701)}
     state = random_state(shapes)

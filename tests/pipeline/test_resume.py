@@ -10,6 +10,7 @@ import pytest
 from shardmill_workers import storage
 from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.errors import ShardmillError, UnsupportedError
+from shardmill_workers.pipeline.plan import Task
 from shardmill_workers.pipeline.runner import JobControl, discard_job
 from tests.pipeline.trees import NEW, OLD, assert_holds, below
 from tests.support import toy
@@ -56,6 +57,14 @@ async def test_a_changed_source_starts_afresh_even_with_its_size_and_time(place,
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert len(await run_again(request)) == len(NEW)
     assert_holds(place, below("out", NEW | {"a.bin": NEW["a.bin"].upper()}))
+
+
+@in_loop
+async def test_a_phase_that_is_now_cut_otherwise_runs_whole(place, source, script, monkeypatch):
+    request = await interrupted(source, place, script)
+    monkeypatch.setattr(toy, "Task", lambda name, size, payload: Task(name, size + 1, payload))
+    assert len(await run_again(request)) == len(NEW)
+    assert_holds(place, below("out", NEW))
 
 
 @pytest.mark.parametrize("harm", ["removed", "cut"])

@@ -104,7 +104,9 @@ async def plan_conversion(request: ConvertRequest) -> Plan:
             clears_first=True,
             expected_files=transfer.files,
         ),
-        fingerprint=fingerprint((origin, request.is_drop_in), source.reader.opened),
+        fingerprint=fingerprint(
+            (origin, request.is_drop_in, transfer.signature), source.reader.opened
+        ),
         warnings=(*source.warnings, *product.warnings),
         transfer=transfer,
         result={

@@ -6,7 +6,7 @@ import os
 import re
 import uuid
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from shardmill_workers import storage
 from shardmill_workers.concurrency import uninterrupted
@@ -22,6 +22,7 @@ from shardmill_workers.pipeline.site import RECORD, Site
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.scope import has_doubtful_uploads, is_allowed
 
+_LAST_SAVE_SECONDS = 5.0
 _RELEASE_SECONDS = 5.0
 
 
@@ -196,8 +197,9 @@ class Publication:
                 await self._claim.stop_beating()
                 await self._remove_entries()
             elif self.has_begun:
-                async with asyncio.timeout(_RELEASE_SECONDS):
-                    await self._set_aside()
+                with suppress(TimeoutError):  # the work stays resumable, less its last tasks
+                    async with asyncio.timeout(_LAST_SAVE_SECONDS):
+                        await self._set_aside()
         finally:
             async with asyncio.timeout(_RELEASE_SECONDS):
                 await self._claim.release()

@@ -27,6 +27,8 @@ _LONGEST_PAUSE_SECONDS = 30.0
 
 class Entry(NamedTuple):
     phase: str
+    division: str
+    """Tells how the phase was cut into tasks. Under another cut, the same id is other work."""
     task: str
     result: Any
     written: Written
@@ -54,7 +56,8 @@ class Journal:
         """`sync_disk` makes the tasks' files durable, if the tasks do not."""
         self._folder, self._claim, self._sync_disk = folder, claim, sync_disk
         self._shortest_pause = _SHORTEST_PAUSE_SECONDS
-        self._earlier: dict[tuple[str, str], Entry] = {}
+        self._earlier: dict[tuple[str, str, str], Entry] = {}
+        self._failed_sync: StorageError | None = None
         self._waiting: list[Entry] = []
         self._saving: asyncio.Task[None] | None = None
         self._opened_at = time.monotonic()
@@ -69,16 +72,18 @@ class Journal:
             for entry in entries
             if all(sizes.get(name, -1) >= end for name, end in entry.written.items())
         ]
-        self._earlier = {(entry.phase, entry.task): entry for entry in sound}
+        self._earlier = {(entry.phase, entry.division, entry.task): entry for entry in sound}
         if len(sound) < len(entries):
             # Another task may grow a lost file again, which would make its entry look sound.
             await self._write(sound)
             await storage.delete([file.location for file in files])
 
-    def take(self, phase: str, task: str) -> Entry | None:
-        return self._earlier.pop((phase, task), None)
+    def take(self, phase: str, division: str, task: str) -> Entry | None:
+        return self._earlier.pop((phase, division, task), None)
 
     def add(self, entry: Entry) -> None:
+        if self._failed_sync is not None:  # no task would meet it, and the commit is bound to
+            raise self._failed_sync
         if _survives_json(entry.result):
             self._waiting.append(entry)
             if self._saving is None or self._saving.done():
@@ -95,7 +100,11 @@ class Journal:
     async def save(self) -> None:
         if count := len(self._waiting):
             if self._sync_disk is not None:
-                await self._sync_disk()
+                try:
+                    await self._sync_disk()
+                except StorageError as error:
+                    self._failed_sync = error
+                    raise
                 self._shortest_pause = _PAUSE_BETWEEN_SYNCS_SECONDS
             await self._write(self._waiting[:count])
             del self._waiting[:count]

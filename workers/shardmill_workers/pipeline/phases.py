@@ -1,10 +1,11 @@
 """Runs a plan's phases on an engine: largest task first, retried, journaled and fenced."""
 
+import hashlib
 import pickle
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,10 @@ async def _fenced(
     guard = FenceGuard(fence) if fence else None
     with guarding_writes(guard):
         return await work(shared, payload, advance), guard.written if guard else {}
+
+
+def _division(tasks: Sequence[Task[Any]]) -> str:
+    return hashlib.sha256(repr([(task.id, task.size) for task in tasks]).encode()).hexdigest()[:16]
 
 
 class PhaseRunner:
@@ -68,19 +73,20 @@ class PhaseRunner:
         if len({task.id for task in phase.tasks}) < len(phase.tasks):
             raise ValueError(f"tasks of phase {phase.name} share an id")
         results: dict[str, Result] = {}
+        division = _division(phase.tasks)
 
         def accept(entry: Entry) -> None:
             results[entry.task] = entry.result
             note_written(self.written, entry.written)
 
         async def run(task: Task[Payload]) -> None:
-            accept(entry := await self._run_task(phase.name, shared, task))
+            accept(entry := await self._run_task(phase.name, division, shared, task))
             if journal:
                 journal.add(entry)
 
         counted: Counter[str] = Counter()
         for task in phase.tasks if journal else ():
-            if journal and (earlier := journal.take(phase.name, task.id)):
+            if journal and (earlier := journal.take(phase.name, division, task.id)):
                 accept(earlier)
                 counted.update(earlier.counters)
         waiting = sorted((t for t in phase.tasks if t.id not in results), key=lambda t: -t.size)
@@ -98,7 +104,9 @@ class PhaseRunner:
                 self._engine.forget(shared)
         return [results[task.id] for task in phase.tasks]
 
-    async def _run_task(self, phase: str, shared: SharedData, task: Task[Any]) -> Entry:
+    async def _run_task(
+        self, phase: str, division: str, shared: SharedData, task: Task[Any]
+    ) -> Entry:
         control, payload = self._control, pickle.dumps(task.payload)
         call = Call(control.id, control.priority, control.roots, shared, payload, self.landmarks)
         reported = 0
@@ -124,7 +132,7 @@ class PhaseRunner:
             on_progress(task.size, {})
             self._traffic.update(report.traffic)
             result, written = report.result
-            return Entry(phase, task.id, result, written, dict(counted))
+            return Entry(phase, division, task.id, result, written, dict(counted))
         if isinstance(failure, PassingStorageError):
             raise failure
         raise ShardmillError(

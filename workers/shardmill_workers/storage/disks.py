@@ -97,6 +97,7 @@ class Disk:
             disk = cls(folder)
             is_sound = kernel >= _FIRST_KERNEL_THAT_REPORTS_ERRORS and is_disk(disk._descriptor)
             if is_sound and _unwritten_bytes() <= most_unwritten_bytes:
+                disk.sync()  # an old error that nobody was told of would otherwise fail the job
                 return disk
         return None
 

@@ -3,7 +3,7 @@
 import asyncio
 import heapq
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from itertools import chain
 from operator import itemgetter
@@ -186,7 +186,7 @@ class Route(NamedTuple):
 
 
 async def run_batch(
-    outputs: Sequence[Output], batch: Batch, route: Route, advance: Advance
+    outputs: Mapping[int, Output], batch: Batch, route: Route, advance: Advance
 ) -> BatchResult:
     source, staging = route.source, route.staging
     bounds = {number: outputs[number].bounds() for number in {lane.output for lane in batch.lanes}}

@@ -1,9 +1,12 @@
 """Output files, and how they are cut into lanes and dealt into tasks."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
+
+from zlib_ng.zlib_ng import crc32
 
 from shardmill_workers.formats.zip_writer import Patch
 from shardmill_workers.sizes import GIB, KIB, MIB
@@ -133,3 +136,14 @@ def schedule(outputs: Sequence[Output], destination: Traits | None) -> Schedule:
         batches[-1].lanes.append(lane)
         cost, held = cost + size + _FILE_COST_BYTES, held + holds
     return Schedule(batches, late_patches)
+
+
+def signature(outputs: Sequence[Output], batches: Sequence[Batch]) -> str:
+    """Changes with the layout of any file or task, so that no job resumes under another."""
+    digest = hashlib.sha256()
+    for output in outputs:
+        known = [crc32(segment.data) for segment in output.segments if type(segment) is Constant]
+        digest.update(repr((output.name, output.bounds(), known)).encode())
+    for batch in batches:
+        digest.update(repr(list(map(tuple, batch.lanes))).encode())
+    return digest.hexdigest()

@@ -3,53 +3,86 @@
 numpy is imported only when a table is cut: a plain conversion never pays for it.
 """
 
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
 from shardmill_workers.transfer.content import Comb, Notes, Row, Run, Slice, reads_of, value_of
 
-T = TypeVar("T")
+_MOST_READ_PER_WANTED = 2
 
 
-def _neighbours(items: Iterable[T], follows: Callable[[T, T], bool]) -> list[list[T]]:
-    groups: list[list[T]] = []
-    for item in items:
-        if groups and follows(groups[-1][-1], item):
-            groups[-1].append(item)
-        else:
-            groups.append([item])
-    return groups
+class _Area(NamedTuple):
+    """The same stretch of some neighbouring stripes."""
+
+    first_stripe: int
+    stop_stripe: int
+    start: int
+    stop: int
+
+    @classmethod
+    def of(cls, comb: Comb) -> "_Area":
+        stop_stripe = -(-(comb.start + comb.length) // comb.piece)
+        return cls(comb.start // comb.piece, stop_stripe, comb.offset, comb.offset + comb.piece)
+
+    @property
+    def size(self) -> int:
+        return (self.stop_stripe - self.first_stripe) * (self.stop - self.start)
+
+    def around(self, other: "_Area") -> "_Area":
+        return _Area(
+            min(self.first_stripe, other.first_stripe),
+            max(self.stop_stripe, other.stop_stripe),
+            min(self.start, other.start),
+            max(self.stop, other.stop),
+        )
 
 
 class CombTable:
     """Combs that lie side by side in the same stripes: a row of it is read from each stripe."""
 
-    def __init__(self, combs: list[Comb]) -> None:
-        self._combs, self._start = combs, combs[0].offset
-        stop = max(comb.offset + comb.piece for comb in combs)
-        self._parts = [part for row in combs[0].stripes for part in row.parts(self._start, stop)]
+    def __init__(self, combs: list[Comb], area: _Area) -> None:
+        self._combs, self._area = combs, area
+        rows = combs[0].stripes[area.first_stripe : area.stop_stripe]
+        self._parts = [part for row in rows for part in row.parts(area.start, area.stop)]
         self.runs = [r for part in self._parts for r in reads_of(part) if isinstance(r, Run)]
 
     def cut(self) -> None:
         import numpy as np
 
-        joined = b"".join(value_of(part, set()) for part in self._parts)
-        table = np.frombuffer(joined, "uint8").reshape(len(self._combs[0].stripes), -1)
+        area, joined = self._area, b"".join(value_of(part, set()) for part in self._parts)
+        table = np.frombuffer(joined, "uint8").reshape(-1, area.stop - area.start)
         for comb in self._combs:
-            first = comb.offset - self._start
-            whole = memoryview(table[:, first : first + comb.piece].tobytes())
-            comb.data = whole[comb.start : comb.start + comb.length]
+            own = _Area.of(comb)
+            rows = slice(own.first_stripe - area.first_stripe, own.stop_stripe - area.first_stripe)
+            whole = memoryview(
+                table[rows, own.start - area.start : own.stop - area.start].tobytes()
+            )
+            comb.data = whole[comb.start % comb.piece :][: comb.length]
             comb.crc = crc32(comb.data)
 
 
-def comb_tables(combs: Iterable[Comb]) -> list[CombTable]:
-    def follows(last: Comb, comb: Comb) -> bool:
-        return last.stripes is comb.stripes and comb.offset <= last.offset + 2 * last.piece
+def _tables_over_one_source(combs: list[Comb]) -> Iterator[CombTable]:
+    """A table grows only while much of it is wanted, which bounds both reads and memory."""
+    members, area, wanted = list[Comb](), _Area.of(combs[0]), 0
+    for comb in combs:
+        own = _Area.of(comb)
+        if (grown := area.around(own)).size > _MOST_READ_PER_WANTED * (wanted + own.size):
+            yield CombTable(members, area)
+            members, grown, wanted = [], own, 0
+        members.append(comb)
+        area, wanted = grown, wanted + own.size
+    yield CombTable(members, area)
 
-    ordered = sorted(combs, key=lambda comb: (id(comb.stripes), comb.offset))
-    return [CombTable(group) for group in _neighbours(ordered, follows)]
+
+def comb_tables(combs: Iterable[Comb]) -> list[CombTable]:
+    by_source: defaultdict[int, list[Comb]] = defaultdict(list)
+    for comb in sorted(combs, key=attrgetter("offset")):
+        by_source[id(comb.stripes)].append(comb)
+    return [table for alike in by_source.values() for table in _tables_over_one_source(alike)]
 
 
 class BandTable:
@@ -78,8 +111,10 @@ class BandTable:
 
 
 def band_tables(rows: Iterable[Row]) -> list[BandTable]:
-    def follows(last: Row, row: Row) -> bool:
-        return last.band is row.band and row.index <= last.index + 1
-
-    ordered = sorted(rows, key=lambda row: (id(row.band), row.index))
-    return [BandTable(group) for group in _neighbours(ordered, follows)]
+    groups: list[list[Row]] = []
+    for row in sorted(rows, key=lambda row: (id(row.band), row.index)):
+        if groups and groups[-1][-1].band is row.band and row.index <= groups[-1][-1].index + 1:
+            groups[-1].append(row)
+        else:
+            groups.append([row])
+    return [BandTable(group) for group in groups]

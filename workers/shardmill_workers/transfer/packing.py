@@ -1,0 +1,78 @@
+"""Keeps a plan small in every process: compressed, in pages of which a task opens one."""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from zlib_ng import zlib_ng
+
+from shardmill_workers.pipeline.plan import Task
+from shardmill_workers.transfer.outputs import Batch, Output
+
+T = TypeVar("T")
+
+_PAGE_OUTPUTS = 2048
+
+
+class Packed(Generic[T]):
+    """A value that stays bytes in the coordinating process, which never looks into it."""
+
+    def __init__(self, value: T) -> None:
+        self._data = zlib_ng.compress(pickle.dumps(value), 1)
+
+    def unpacked(self) -> T:
+        value: T = pickle.loads(zlib_ng.decompress(self._data))
+        return value
+
+
+class Page(NamedTuple):
+    """Neighbouring batches, and by their numbers the outputs that they write."""
+
+    batches: list[Batch]
+    outputs: dict[int, Output]
+
+
+class Bookmark(NamedTuple):
+    page: int
+    batch: int
+
+
+def _pages(outputs: Sequence[Output], batches: Sequence[Batch]) -> Iterator[Page]:
+    """Only outputs not met before fill a page, or those that many tasks share would make many."""
+    page, met = Page([], {}), set[int]()
+    met_before = 0
+    for batch in batches:
+        page.batches.append(batch)
+        page.outputs.update((lane.output, outputs[lane.output]) for lane in batch.lanes)
+        met.update(lane.output for lane in batch.lanes)
+        if len(met) - met_before >= _PAGE_OUTPUTS:
+            yield page
+            page, met_before = Page([], {}), len(met)
+    if page.batches:
+        yield page
+
+
+class Book:
+    """All the batches of a phase. A worker keeps only the page that it last opened."""
+
+    def __init__(self, pages: list[Packed[Page]]) -> None:
+        self._pages = pages
+        self._open: dict[int, Page] = {}
+
+    def look_up(self, mark: Bookmark) -> tuple[dict[int, Output], Batch]:
+        if mark.page not in self._open:
+            self._open.clear()
+            self._open[mark.page] = self._pages[mark.page].unpacked()
+        page = self._open[mark.page]
+        return page.outputs, page.batches[mark.batch]
+
+
+def bind(outputs: Sequence[Output], batches: Sequence[Batch]) -> tuple[Book, list[Task[Bookmark]]]:
+    """Return the book, and a task for each batch."""
+    pages: list[Packed[Page]] = []
+    tasks: list[Task[Bookmark]] = []
+    for page in _pages(outputs, batches):
+        for index, batch in enumerate(page.batches):
+            tasks.append(Task(str(len(tasks)), batch.size, Bookmark(len(pages), index)))
+        pages.append(Packed(page))
+    return Book(pages), tasks
