@@ -1,5 +1,6 @@
 """An output appears whole or not at all, and nothing else is touched."""
 
+import asyncio
 import errno
 import os
 import stat
@@ -10,6 +11,7 @@ import pytest
 from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.errors import ShardmillError, StorageError
 from shardmill_workers.pipeline.runner import JobControl
+from shardmill_workers.storage.blob import BlobStore
 from tests.pipeline.trees import NEIGHBOURS, NEW, OLD, OWNS, assert_holds, below
 from tests.support.files import read_tree, write_tree
 from tests.support.jobs import in_loop, run, start, until
@@ -34,6 +36,35 @@ def test_an_output_is_made_refused_and_replaced(store_url, source, owns):
 def test_a_bucket_or_an_empty_folder_can_be_the_destination(store_url, source):
     run(Copy(source=source, destination=store_url))
     assert_holds(store_url, NEW)
+
+
+@pytest.mark.parametrize("slow", [".beat", "/journal/"])
+@in_loop
+async def test_a_record_on_its_way_does_not_arrive_after_the_job(
+    s3_url, source, script, monkeypatch, slow
+):
+    put, on_the_way, may_arrive = BlobStore.put, [], asyncio.Event()
+
+    async def arrive_late(*arguments):
+        await may_arrive.wait()
+        await asyncio.sleep(0.5)
+        await put(*arguments)
+
+    async def put_beyond_recall(store, location, *rest):
+        if slow not in location:
+            return await put(store, location, *rest)
+        on_the_way.append(asyncio.ensure_future(arrive_late(store, location, *rest)))
+        return await asyncio.shield(on_the_way[-1])
+
+    monkeypatch.setattr(BlobStore, "put", put_beyond_recall)
+    script.order("hold", "sub/b.bin")
+    job = start(Copy(source=source, destination=s3_url, script=script), InlineEngine(1))
+    await until(lambda: on_the_way and script.holding(), job)
+    script.release()
+    may_arrive.set()
+    await job
+    await asyncio.gather(*on_the_way)
+    assert await asyncio.to_thread(read_tree, s3_url) == NEW
 
 
 @pytest.mark.parametrize("owns", [None, OWNS])

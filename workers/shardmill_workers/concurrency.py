@@ -32,6 +32,19 @@ async def cancel_and_wait(futures: Iterable[asyncio.Future[Any]]) -> None:
         await uninterrupted(asyncio.gather(*pending, return_exceptions=True))
 
 
+async def with_grace(work: Awaitable[R], seconds: float) -> R:
+    """Give `work` this long to end before a cancellation of the caller reaches it."""
+    future = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        try:
+            await uninterrupted(asyncio.wait([future], timeout=seconds))
+        finally:
+            await cancel_and_wait([future])
+        raise
+
+
 async def read_ahead(
     fetch: Callable[[T], Awaitable[R]], items: Iterable[T], depth: int
 ) -> AsyncGenerator[R, None]:

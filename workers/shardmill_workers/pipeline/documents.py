@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from shardmill_workers import storage
-from shardmill_workers.concurrency import uninterrupted
+from shardmill_workers.concurrency import uninterrupted, with_grace
 from shardmill_workers.errors import StorageError, UnsupportedError
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.os_errors import explained
@@ -15,6 +15,8 @@ from shardmill_workers.storage.scope import require_allowed
 
 VERSION = 1
 Document = dict[str, Any]
+
+_GRACE_SECONDS = 3.0
 
 
 def replace_file(path: str, data: bytes, temporary: str, *, durable: bool) -> None:
@@ -40,7 +42,8 @@ def encode(document: Document) -> bytes:
 async def write(location: str, document: Document, *, durable: bool = False) -> None:
     data = encode(document)
     if locations.is_url(location):
-        await storage.blob_store(location).put(location, [data])
+        # A request that is dropped may still arrive, after the work area has been removed.
+        await with_grace(storage.blob_store(location).put(location, [data]), _GRACE_SECONDS)
         return
     require_allowed(location)
     with explained("write", location):
