@@ -2,16 +2,14 @@
 
 from collections import Counter
 from collections.abc import Generator, Iterator
-from contextlib import AsyncExitStack, aclosing
+from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypedDict
+from typing import Literal, TypedDict
 
-from shardmill_workers import storage
-from shardmill_workers.corpus.chunks import pack_frame
 from shardmill_workers.corpus.reading.bridge import BLOCK_BYTES, Bridge, Source, pull
 from shardmill_workers.corpus.reading.pieces import Piece, open_piece
 from shardmill_workers.corpus.reading.records import BadFileError, BadRecord, Batch, ReadOptions
-from shardmill_workers.corpus.scratch import Stored, describe
+from shardmill_workers.corpus.spooling import DOCUMENT_OVERHEAD, Spool, Spooler
 from shardmill_workers.errors import ShardmillError
 from shardmill_workers.pipeline.plan import Advance, Staging
 from shardmill_workers.sizes import MIB
@@ -19,10 +17,9 @@ from shardmill_workers.storage import ByteRange
 
 MOST_EXAMPLES = 20
 
-_COUNTED_BYTES = 2 * MIB
+_FRAME_BYTES = MIB
 _SMALL_FILE_BYTES = MIB
 _SMALL_FILES_AT_ONCE = 32
-_DOCUMENT_OVERHEAD = 16
 
 
 @dataclass(frozen=True)
@@ -51,12 +48,6 @@ class Fault(TypedDict):
     ends_file: bool
 
 
-class Spool(TypedDict):
-    file: Stored
-    documents: int
-    size: int
-
-
 class ScanResult(TypedDict):
     documents: int
     lines: int
@@ -75,12 +66,6 @@ class FaultFoundError(ShardmillError):
     def __init__(self, task: str, fault: Fault) -> None:
         super().__init__(task, fault)
         self.task, self.fault = task, fault
-
-
-class _Frame(NamedTuple):
-    data: bytes
-    documents: int
-    size: int
 
 
 def _sources(pieces: tuple[Piece, ...], bridge: Bridge) -> Iterator[Source]:
@@ -115,29 +100,26 @@ class _Scan:
             empty_files=0,
         )
 
-    def frames(self, bridge: Bridge) -> Generator[_Frame, None, None]:
-        """Yield the good documents as they are read; the frames of plain lines hold no data."""
-        frame_bytes = _COUNTED_BYTES if self._work.pieces[0].is_lines else BLOCK_BYTES // 2
+    def frames(self, bridge: Bridge) -> Generator[Batch, None, None]:
+        """Yield the good documents as they are read."""
+        frame_bytes = _FRAME_BYTES
+        if not self._work.pieces[0].is_lines:  # a spool ends only between frames
+            frame_bytes = min(max(self._settings.chunk_bytes // 8, BLOCK_BYTES // 2), frame_bytes)
         waiting = Batch.empty(self._settings.options.keys)
         for piece, source in zip(self._work.pieces, _sources(self._work.pieces, bridge)):  # noqa: B905
             for batch in self._good_batches(piece, source):
-                waiting.size += max(batch.size, _DOCUMENT_OVERHEAD * batch.documents)
+                waiting.size += max(batch.size, DOCUMENT_OVERHEAD * batch.documents)
                 for column, more in zip(waiting.columns, batch.columns, strict=True):
                     column += more
                 if waiting.size >= frame_bytes:
-                    yield self._frame(waiting, bridge)
+                    self.bytes_read = bridge.bytes_taken
+                    yield waiting
                     waiting = Batch.empty(self._settings.options.keys)
             if self._is_over:
                 break
         self.result["formats"] = dict(self._formats)
-        yield self._frame(waiting, bridge)
-
-    def _frame(self, batch: Batch, bridge: Bridge) -> _Frame:
         self.bytes_read = bridge.bytes_taken
-        if self._work.pieces[0].is_lines or not batch.documents:
-            return _Frame(b"", batch.documents, 0)
-        data, size = pack_frame(batch.columns)
-        return _Frame(data, batch.documents, size)
+        yield waiting
 
     def _good_batches(self, piece: Piece, source: Source) -> Iterator[Batch]:
         result, unit = self.result, "line"
@@ -188,45 +170,14 @@ class _Scan:
             self.result["examples"].append(fault)
 
 
-class _Spooler:
-    """Writes frames to files of about a chunk's size."""
-
-    def __init__(self, settings: ScanSettings, name: str, stack: AsyncExitStack) -> None:
-        self._settings, self._name, self._stack = settings, name, stack
-        self._writer: storage.Writer | None = None
-        self._documents = self._size = 0
-        self.spools: list[Spool] = []
-
-    @property
-    def _location(self) -> str:
-        return self._settings.staging.scratch(f"text/{self._name}-{len(self.spools)}")
-
-    async def write(self, frame: _Frame) -> None:
-        if self._writer is None:
-            self._writer = await self._stack.enter_async_context(storage.create(self._location))
-        await self._writer.write(frame.data)
-        self._documents += frame.documents
-        self._size += frame.size
-        if self._size + _DOCUMENT_OVERHEAD * self._documents >= self._settings.chunk_bytes:
-            await self.end_file()
-
-    async def end_file(self) -> None:
-        if self._writer is not None:
-            await self._stack.aclose()
-            file = await describe(self._location)
-            self.spools.append(Spool(file=file, documents=self._documents, size=self._size))
-            self._writer, self._documents, self._size = None, 0, 0
-
-
 async def scan_pieces(settings: ScanSettings, work: ScanWork, advance: Advance) -> ScanResult:
     scan, reported = _Scan(settings, work), 0
-    async with aclosing(pull(scan.frames)) as frames, AsyncExitStack() as stack:
-        spooler = _Spooler(settings, work.name, stack)
+    spooler = Spooler(settings.staging.scratch(f"text/{work.name}"), settings.chunk_bytes)
+    async with aclosing(pull(scan.frames)) as frames, aclosing(spooler):
         async for frame in frames:
-            if frame.data:
-                await spooler.write(frame)
+            if frame.documents and not work.pieces[0].is_lines:
+                await spooler.add(frame)
             advance(scan.bytes_read - reported, documents=frame.documents)
             reported = scan.bytes_read
-        await spooler.end_file()
-    scan.result["spools"] = spooler.spools
+        scan.result["spools"] = await spooler.finish()
     return scan.result

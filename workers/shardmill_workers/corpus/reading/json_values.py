@@ -20,6 +20,14 @@ _LOOK_AHEAD = 16  # longer than any literal or escape that the end of a block ca
 _decode = json.JSONDecoder().raw_decode
 
 
+def _has_undecoded(text: str) -> bool:
+    try:
+        text.isascii() or text.encode()  # many times quicker than searching
+    except UnicodeEncodeError:
+        return True
+    return False
+
+
 class _Cursor:
     """A place in a stream of text, of which only the part from that place on is kept."""
 
@@ -46,7 +54,7 @@ class _Cursor:
         except BadFileError as error:
             self._failure = error
         self._text, self._at = "".join(parts), 0
-        self._has_undecoded = not self._text.isascii() and bool(_UNDECODED.search(self._text))
+        self._has_undecoded = _has_undecoded(self._text)
 
     def _move(self, to: int) -> None:
         if newlines := self._text.count("\n", self._at, to):
