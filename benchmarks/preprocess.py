@@ -1,6 +1,6 @@
 """`shardmill preprocess` against datatrove and `tokenizers`, shuffled, and at ten times the size.
 
-python -m benchmarks.preprocess [datatrove] [tokenizers] [shuffle] [memory]
+python -m benchmarks.preprocess [datatrove] [tokenizers] [shuffle] [packed] [memory]
 """
 
 import hashlib
@@ -22,7 +22,7 @@ from benchmarks.harness import (
     scratch_folder,
     spread,
 )
-from benchmarks.preprocess_support.corpus import write_corpus
+from benchmarks.preprocess_support.corpus import write_corpus, write_packed
 
 GPT2 = "openai-community/gpt2"
 DTYPES = {
@@ -32,12 +32,11 @@ DTYPES = {
     "FacebookAI/xlm-roberta-base": "int32",
 }
 MEGABYTES = 200
-SLOW_MEGABYTES = 30
 PEERS = Path(__file__).with_name("preprocess_support")
 
 
-def corpus(megabytes: int = MEGABYTES) -> Path:
-    return write_corpus(data_folder("corpus") / f"{megabytes}MB.jsonl", megabytes)
+def corpus() -> Path:
+    return write_corpus(data_folder("corpus") / f"{MEGABYTES}MB.jsonl", MEGABYTES)
 
 
 def tokenizer_file(name: str) -> Path:
@@ -69,19 +68,23 @@ def against_datatrove(out: Path) -> None:
     source, check = corpus(), same_tokens(out)
     peer = [python, PEERS / "with_datatrove.py", source, tokenizer_file(GPT2), out]
     ours = preprocess([source], out, GPT2, "--append-eod")
-    results = compare([Contender("shardmill", ours, check, [out])])
-    results |= compare([Contender("datatrove", peer, check, [out])], 1, warm_up=False)
-    for name, result in results.items():  # apart, since the slow peer has fewer rounds
-        report(f"{MEGABYTES} MB, GPT-2", {name: result}, baseline=name)
-    rates = [MEGABYTES / statistics.median(result.cpu_seconds) for result in results.values()]
+    contenders = [
+        Contender("shardmill", ours, check, [out]),
+        Contender("datatrove", peer, check, [out]),
+    ]
+    results = compare(contenders, warm_up=False)
+    report(f"{MEGABYTES} MB, GPT-2", results, baseline="shardmill")
+    seconds = [result.cpu_seconds for result in results.values()]
+    rates = [MEGABYTES / statistics.median(rounds) for rounds in seconds]
+    ratios = [theirs / own for own, theirs in zip(*seconds, strict=True)]
     print(
         f"{rates[0]:.1f} MB a CPU second against {rates[1]:.2f}: "
-        f"{rates[0] / rates[1]:.1f} times; the target is at least 25.\n"
+        f"{spread(ratios)} times; the target is at least 25.\n"
     )
 
 
 def against_tokenizers(out: Path) -> None:
-    source = corpus(SLOW_MEGABYTES)
+    source = corpus()
     for name, dtype in DTYPES.items():
         peer = [sys.executable, PEERS / "with_tokenizers.py", source, tokenizer_file(name), out]
         check = same_tokens(out)
@@ -89,8 +92,8 @@ def against_tokenizers(out: Path) -> None:
             Contender("shardmill", preprocess([source], out, name), check, [out]),
             Contender("tokenizers", [*peer, dtype], check, [out]),
         ]
-        results = compare(contenders, 2, warm_up=False)
-        report(f"{SLOW_MEGABYTES} MB, {name}", results, baseline="tokenizers")
+        results = compare(contenders, 1, warm_up=False)
+        report(f"{MEGABYTES} MB, {name}", results, baseline="tokenizers")
     print("The target is a time of at most that of tokenizers.\n")
 
 
@@ -113,6 +116,16 @@ def in_both_orders(out: Path, sources: list[Path], rounds: int) -> None:
     print(f"Shuffled: {spread(ratios)} times as long; the target is at most 1.5.\n")
 
 
+def packed(out: Path) -> None:
+    """One large file of each kind that a single worker must read."""
+    plain, check = corpus(), same_tokens(out)
+    contenders = [
+        Contender(source.name, preprocess([source], out, GPT2), check, [out])
+        for source in (plain, *write_packed(plain))
+    ]
+    report("One file, GPT-2", compare(contenders), baseline=plain.name)
+
+
 def memory(out: Path) -> None:
     """The corpus ten times over. Once is enough to fill the engine's cache of words."""
     in_both_orders(out, [corpus()] * 10, 1)
@@ -123,6 +136,7 @@ PARTS = {
     "datatrove": against_datatrove,
     "tokenizers": against_tokenizers,
     "shuffle": lambda out: in_both_orders(out, [corpus()], 3),
+    "packed": packed,
     "memory": memory,
 }
 

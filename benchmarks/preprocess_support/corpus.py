@@ -5,12 +5,14 @@ ids, then numbers and compounds that take several tokens. One document in twenty
 scripts, and the modules of Python's standard library are mixed in, once each.
 """
 
+import gzip
 import json
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 from tokenizers import Tokenizer
 
 _LEXICON_WORDS = 3_000_000
@@ -68,3 +70,25 @@ def write_corpus(path: Path, megabytes: int, seed: int = 0) -> Path:
                     break
         partial.rename(path)
     return path
+
+
+def write_packed(plain: Path) -> list[Path]:
+    """Write the same documents as gzip, as a JSON array and as Arrow, unless an earlier run has."""
+
+    def as_arrow(lines: list[bytes]) -> bytes:
+        table = pa.table({"text": [json.loads(line)["text"] for line in lines]})
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+            writer.write_table(table, max_chunksize=1000)
+        return sink.getvalue().to_pybytes()
+
+    packers = {
+        plain.with_suffix(".jsonl.gz"): lambda lines: gzip.compress(b"".join(lines), 6),
+        plain.with_suffix(".json"): lambda lines: b"[%b]" % b",".join(lines),
+        plain.with_suffix(".arrow"): as_arrow,
+    }
+    for path, pack in packers.items():
+        if not path.exists():
+            partial = plain.with_suffix(".partial")
+            partial.write_bytes(pack(plain.read_bytes().splitlines(keepends=True)))
+            partial.rename(path)
+    return list(packers)
