@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from shardmill_workers.corpus.reading import decoding
 from shardmill_workers.corpus.reading.decoding import zstd
 from shardmill_workers.corpus.reading.records import LARGEST_RECORD
 from shardmill_workers.errors import ShardmillError, UsageError
@@ -87,6 +88,35 @@ def test_a_cut_archive_names_the_line_that_it_reached(mill):
     assert refusal(mill, path).startswith(f"{path}, line 91: the gzip archive was cut short")
 
 
+def altered(documents):
+    """An archive whose JSON is sound, and whose first text only its checksum shows to be wrong."""
+    return gzip.compress(json_lines(["right", *documents]), 0).replace(b"right", b"wrong", 1)
+
+
+@pytest.mark.parametrize("count", [None, 3])
+def test_no_document_is_taken_from_a_member_that_fails_its_checksum(mill, count):
+    path = mill.file(gzip.compress(json_lines(["sound"])) + altered(texts(9000)), "a.gz")
+    sources = path, mill.file(altered([]), "b.gz"), mill.file(["next", "last"], "c.jsonl")
+    assert re.match(f"{path}.*: the gzip data is damaged", refusal(mill, path, count=count))
+    result = mill.run(*sources, skip_bad=True, count=count)
+    assert read_texts(result["prefix"]) == ["sound", "next", "last"]
+    assert result["dropped"]["unfinished_files"] == 2
+    assert result["dropped"]["examples"][0].startswith(f"{path}, line 2: the gzip data is damaged")
+
+
+def test_stopping_far_from_a_checksum_is_told(mill, monkeypatch):
+    path = mill.file(gzip.compress(json_lines(texts(9000)), 1))
+    assert mill.run(path, count=3)["warnings"] == []
+    monkeypatch.setattr(decoding, "_MOST_BYTES_TO_A_CHECKSUM", 1000)
+    (warning,) = mill.run(path, count=3)["warnings"]
+    assert re.search(f"before the checksum .* {path}", warning)
+
+
+def test_log_lines_before_the_records_are_bad_records_and_no_array(mill):
+    path = mill.file(b"[INFO] start\n[INFO] go\n" + json_lines(TEXTS), "a.jsonl")
+    assert mill.texts(path, skip_bad=True) == TEXTS
+
+
 def test_a_record_past_the_limit_is_refused(mill):
     huge = b'{"text": "' + b"a" * LARGEST_RECORD + b'"}'
     path = mill.file(zstd.compress(with_bad_line(huge)))
@@ -116,6 +146,9 @@ def test_skipping_every_record_is_an_error_that_says_why(mill):
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.csv", b"id,text\n1,hello\n", "it is named .csv"),
         ("a.dat", b"\x01\x02\x03\x04\x00\x00", "NUL bytes"),
+        ("a.dat", b'[1, "one"]\n[2, "two"]\n', "lists or Python dicts"),
+        ("a.dat", b"{'text': 'one'}\n{'text': 'two'}\n", "lists or Python dicts"),
+        ("a.jsonl.1", b"one\n", "broken JSON"),
     ],
 )
 def test_other_kinds_of_file_are_not_tokenized_as_text(mill, name, content, reason):
@@ -154,8 +187,8 @@ def test_a_wrong_request_is_refused_before_any_work(mill, options):
 
 
 def test_text_and_json_are_not_silently_taken_for_each_other(mill):
-    reprs = mill.file(b"{'body': 'a'}\n", "reprs")
-    assert "it is plain text" in refusal(mill, reprs, json_keys="body")
+    fields = mill.file(b"body: a\n", "fields")
+    assert "it is plain text" in refusal(mill, fields, json_keys="body")
     quoted = mill.file(b'["Hello" he said]\nand left\n', "story.txt")
     assert "pass --input-format text" in refusal(mill, quoted)
     assert mill.texts(quoted, input_format="text") == ['["Hello" he said]', "and left"]

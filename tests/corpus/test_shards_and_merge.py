@@ -107,6 +107,8 @@ def test_folders_globs_and_a_shells_expansion_name_each_dataset_once(mill):
     for number, sources in enumerate(ways):
         result = merge(mill.folder / f"all{number}", *sources)
         assert read_texts(result["prefix"]) == ["a", "b", "c", "d"]
+    again = folder / "2_text_document", folder / "2_text_document-00001.idx"
+    assert read_texts(merge(mill.folder / "again", *again)["prefix"]) == ["c", "d", "d"]
 
 
 def test_datasets_that_do_not_fit_together_are_refused(tmp_path):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from tokenizers import (
     AddedToken,
+    Regex,
     Tokenizer,
     models,
     normalizers,
@@ -199,6 +200,36 @@ def test_a_shortcut_agrees_on_random_unicode(mill, hub_folder, monkeypatch, name
     parts += [" "] * 300 + ["<mask>", "[SEP]", "<|endoftext|>", "\u0340\u0301", "word"] * 10
     for _ in range(10):
         shortcut.require_agreement(["".join(chance.choices(parts, k=9)) for _ in range(500)])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "engine"),
+    [
+        (
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+            r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+            "fastokens",
+        ),
+        (r" ?\p{L}+| ?[\p{P}\p{S}]+|\s*[\r\n]+|\s+(?!\S)|\s+", "fastokens"),
+        (r"\w+|[^\w\s]+", "tokenizers"),
+    ],
+    ids=["contractions", "spaces", "word characters"],
+)
+def test_what_regex_engines_dispute_is_split_as_tokenizers_splits_it(mill, pattern, engine):
+    """The vocabulary merges across the disputed places alone, so that no probe shows them."""
+    odd = ["it'\u017fK", "x  \u180e\n", "Q\u0bbe"]
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    pairs = ["\u017fK", " \u180e", "Q\u0bbe"]
+    first, second, third = (spell.pre_tokenize_str(pair)[0][0] for pair in pairs)
+    merges = [tuple(first[-2:]), tuple(second[:2]), tuple(third[:2])]
+    tokens = [*sorted(spell.alphabet()), *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, merges))
+    split = pre_tokenizers.Split(Regex(pattern), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, spell])
+    documents = ["plain"] * 500 + odd + ["plain"] * 500
+    result = mill.run(mill.file(documents), tokenizer=saved(mill, tokenizer))
+    assert read_rows(result["prefix"]) == ids_of(tokenizer, documents)
+    assert (result["tokenizer"]["engine"], result["warnings"]) == (engine, [])
 
 
 def shortcut_for(mill, tokenizer):

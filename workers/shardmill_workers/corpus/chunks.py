@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import msgspec
 
 from shardmill_workers.corpus.reading.bridge import Bridge, Source
-from shardmill_workers.corpus.reading.decoding import zstd
+from shardmill_workers.corpus.reading.decoding import Unpacker, zstd
 from shardmill_workers.corpus.reading.pieces import Piece, open_piece
 from shardmill_workers.corpus.reading.records import Batch, ReadOptions
 
@@ -55,5 +55,5 @@ def read_chunk(chunk: Chunk, options: ReadOptions, bridge: Bridge) -> Iterator[B
     """The scan has dealt with the batches' bad records. They can hold more than the chunk."""
     piece, source = chunk.piece, Source(chunk.piece.file, bridge)
     if piece.is_lines:
-        return open_piece(piece, source, options)[1]
+        return open_piece(piece, source, options, Unpacker())[1]
     return _unpack_frames(source.blocks(piece.start, piece.stop))

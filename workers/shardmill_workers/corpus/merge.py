@@ -57,7 +57,9 @@ async def _find(sources: tuple[str, ...]) -> list[IndexedDataset]:
     indexed = {name.removesuffix(".idx") for name in names if name.endswith(".idx")}
     names = [name for name in names if not (name.endswith(".bin") and name[:-4] in indexed)]
     datasets = await map_bounded(open_dataset, names, REQUESTS_AT_ONCE)
-    listed = {pair.index for dataset in datasets if dataset.manifest for pair in dataset.pairs}
+    named = {dataset.pairs[0].index for dataset in datasets if not dataset.manifest}
+    manifests = ({pair.index for pair in d.pairs} for d in datasets if d.manifest)
+    listed = {index for shards in manifests if shards <= named for index in shards}
     return [
         dataset
         for name, dataset in zip(names, datasets, strict=True)

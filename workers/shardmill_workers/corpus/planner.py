@@ -84,6 +84,11 @@ class _PreprocessPlan(Plan):
             run.warn(f"bad records left out: {corpus.bad:,}; the first is {corpus.examples[0]}")
         if corpus.unfinished_files:
             run.warn(f"files that could not be read to their end: {corpus.unfinished_files:,}")
+        if corpus.unchecked:
+            run.warn(
+                "reading stopped long before the checksum that would show damage in "
+                f"{some_of(corpus.unchecked)}"
+            )
         if corpus.empty_files:
             run.warn(f"files that hold no document: {corpus.empty_files:,}")
         if corpus.formats["text"] and len(corpus.formats) > 1:

@@ -73,6 +73,7 @@ class Corpus:
     unfinished_files: int = 0
     empty_files: int = 0
     examples: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
     formats: Counter[str] = field(default_factory=Counter)
 
 
@@ -158,6 +159,7 @@ class Scanner:
         corpus.bad += result["bad"]
         corpus.unfinished_files += result["unfinished"]
         corpus.empty_files += result["empty_files"]
+        corpus.unchecked += result["unchecked"]
         corpus.formats.update(result["formats"])
         last = corpus.documents + (result["documents"] if room is None else room)
         for chunk in _chunks(piece, result):

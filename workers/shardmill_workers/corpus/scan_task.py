@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypedDict
 
 from shardmill_workers.corpus.reading.bridge import BLOCK_BYTES, Bridge, Source, pull
+from shardmill_workers.corpus.reading.decoding import Damage, Unpacker
 from shardmill_workers.corpus.reading.pieces import Piece, open_piece
 from shardmill_workers.corpus.reading.records import BadFileError, BadRecord, Batch, ReadOptions
 from shardmill_workers.corpus.spooling import DOCUMENT_OVERHEAD, Spool, Spooler
@@ -56,6 +57,8 @@ class ScanResult(TypedDict):
     examples: list[Fault]
     unfinished: int
     """The files that could not be read to their end."""
+    unchecked: list[str]
+    """The compressed files that were left long before their checksum."""
     formats: dict[str, int]
     empty_files: int
 
@@ -84,8 +87,9 @@ def _sources(pieces: tuple[Piece, ...], bridge: Bridge) -> Iterator[Source]:
 
 
 class _Scan:
-    def __init__(self, settings: ScanSettings, work: ScanWork) -> None:
-        self._settings, self._work = settings, work
+    def __init__(self, settings: ScanSettings, work: ScanWork, damaged: dict[str, Damage]) -> None:
+        """`damaged` holds what earlier passes found, by location, and gains what this one finds."""
+        self._settings, self._work, self._damaged = settings, work, damaged
         self._is_over = False
         self._formats: Counter[str] = Counter()
         self.bytes_read = 0
@@ -96,6 +100,7 @@ class _Scan:
             bad=0,
             examples=[],
             unfinished=0,
+            unchecked=[],
             formats={},
             empty_files=0,
         )
@@ -122,21 +127,30 @@ class _Scan:
         yield waiting
 
     def _good_batches(self, piece: Piece, source: Source) -> Iterator[Batch]:
-        result, unit = self.result, "line"
+        result, unit, location = self.result, "line", piece.file.location
         before = result["documents"], result["bad"]
+        unpacker, failure = Unpacker(self._damaged.get(location)), None
         try:
-            found, batches = open_piece(piece, source, self._settings.options)
+            found, batches = open_piece(piece, source, self._settings.options, unpacker)
             unit = "row" if found in ("parquet", "arrow") else "line"
             for batch in batches:
                 result["lines"] = batch.last_line
                 yield self._accept(batch, piece, unit)
                 if self._is_over:
                     break
-            if not piece.start and result["documents"] > before[0]:
-                self._formats[found] += 1
         except BadFileError as error:
+            failure = error
+        if result["documents"] > before[0]:
+            if not piece.start:
+                self._formats[found] += 1
+            if damage := unpacker.find_damage():
+                self._damaged[location] = damage
+                failure = failure or BadFileError(damage.reason)
+            if unpacker.is_unchecked:
+                result["unchecked"].append(location)
+        if failure is not None:
             result["unfinished"] += 1
-            self._reject(piece, unit, BadRecord(error.line or 0, str(error), 0), ends_file=True)
+            self._reject(piece, unit, BadRecord(failure.line or 0, str(failure), 0), ends_file=True)
         if piece.format is None and before == (result["documents"], result["bad"]):
             result["empty_files"] += 1
 
@@ -170,14 +184,25 @@ class _Scan:
             self.result["examples"].append(fault)
 
 
-async def scan_pieces(settings: ScanSettings, work: ScanWork, advance: Advance) -> ScanResult:
-    scan, reported = _Scan(settings, work), 0
-    spooler = Spooler(settings.staging.scratch(f"text/{work.name}"), settings.chunk_bytes)
-    async with aclosing(pull(scan.frames)) as frames, aclosing(spooler):
+async def _spool(scan: _Scan, spooler: Spooler | None, advance: Advance) -> None:
+    reported = 0
+    async with aclosing(pull(scan.frames)) as frames:
         async for frame in frames:
-            if frame.documents and not work.pieces[0].is_lines:
+            if spooler and frame.documents:
                 await spooler.add(frame)
             advance(scan.bytes_read - reported, documents=frame.documents)
             reported = scan.bytes_read
-        scan.result["spools"] = await spooler.finish()
-    return scan.result
+
+
+async def scan_pieces(settings: ScanSettings, work: ScanWork, advance: Advance) -> ScanResult:
+    """An archive's damage shows only after its documents were taken, so it costs another pass."""
+    damaged: dict[str, Damage] = {}
+    while True:
+        scan, known = _Scan(settings, work, damaged), len(damaged)
+        stem = settings.staging.scratch(f"text/{work.name}-{known}")
+        async with aclosing(Spooler(stem, settings.chunk_bytes)) as spooler:
+            await _spool(scan, None if work.pieces[0].is_lines else spooler, advance)
+            scan.result["spools"] = await spooler.finish()
+        if len(damaged) == known or settings.on_bad != "skip":
+            return scan.result
+        advance(0, documents=-scan.result["documents"])

@@ -7,14 +7,15 @@ import lzma
 import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 from zlib_ng import zlib_ng
 
 from shardmill_workers.corpus.reading.bridge import BLOCK_BYTES
 from shardmill_workers.corpus.reading.records import NOT_UTF8, BadFileError
-from shardmill_workers.sizes import KIB
+from shardmill_workers.sizes import KIB, MIB
 
 if sys.version_info >= (3, 14):
     from compression import zstd as zstd
@@ -24,6 +25,7 @@ else:
 HEAD_BYTES = 64 * KIB
 
 _MOST_LAYERS = 3
+_MOST_BYTES_TO_A_CHECKSUM = 256 * MIB
 _FEED_BYTES = 32 * KIB  # what follows a member is copied, and members can be tiny
 _DAMAGE = (cast(type[Exception], zlib_ng.error), zstd.ZstdError, lzma.LZMAError, OSError)
 
@@ -72,33 +74,50 @@ def is_utf8(head: bytes) -> bool:
     return json.detect_encoding(head).startswith("utf-8")
 
 
-def _decompressed(blocks: Iterator[bytes], codec: str) -> Iterator[bytes]:
-    """Read every member. The standard file objects stop silently at a damaged later one."""
-    member: _Decompressor | None = None
-    for block in blocks:
-        for at in range(0, len(block), _FEED_BYTES):
-            data = block[at : at + _FEED_BYTES]
-            while True:
-                if member is None:
-                    if not (data := data.lstrip(b"\0")):  # padding between members
+class Damage(NamedTuple):
+    sound_bytes: int
+    """How much of the decompressed stream lies in whole members before it."""
+    reason: str
+
+
+class _Layer:
+    """One decompression. A member's checksum comes at its end, after its data was given out."""
+
+    def __init__(self, codec: str) -> None:
+        self._codec = codec
+        self.given = self.confirmed = 0
+        self.damage: str | None = None
+
+    def decompressed(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
+        """Read every member. The standard file objects stop silently at a damaged later one."""
+        member: _Decompressor | None = None
+        for block in blocks:
+            for at in range(0, len(block), _FEED_BYTES):
+                data = block[at : at + _FEED_BYTES]
+                while True:
+                    if member is None:
+                        if not (data := data.lstrip(b"\0")):  # padding between members
+                            break
+                        member = _CODECS[self._codec][1]()
+                    output, data = self._feed(member, data), b""
+                    self.given += len(output)
+                    if member.eof:
+                        data, member, self.confirmed = member.unused_data, None, self.given
+                    elif not output:
                         break
-                    member = _CODECS[codec][1]()
-                try:
-                    output = member.decompress(data, BLOCK_BYTES)
-                except _DAMAGE as error:
-                    raise BadFileError(
-                        f"the {codec} data is damaged ({error}), perhaps in earlier lines too; "
-                        "copy the file again"
-                    ) from None
-                if output:
-                    yield output
-                data = b""
-                if member.eof:
-                    data, member = member.unused_data, None
-                elif not output:
-                    break
-    if member is not None:
-        raise BadFileError(f"the {codec} archive was cut short; copy the file again")
+                    if output:
+                        yield output
+        if member is not None:
+            raise BadFileError(f"the {self._codec} archive was cut short; copy the file again")
+
+    def _feed(self, member: _Decompressor, data: bytes) -> bytes:
+        try:
+            return member.decompress(data, BLOCK_BYTES)
+        except _DAMAGE as error:
+            self.damage = f"the {self._codec} data is damaged ({error})"
+            raise BadFileError(
+                f"{self.damage}, perhaps in earlier lines too; copy the file again"
+            ) from None
 
 
 def _transcoded(blocks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
@@ -130,13 +149,51 @@ def _peek(blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
     return bytes(taken[:HEAD_BYTES]), chain([bytes(taken)], blocks)
 
 
-def unpacked(blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
-    """Return the start of the decompressed stream, and the stream."""
-    head, blocks = _peek(blocks)
-    for _ in range(_MOST_LAYERS):
-        if codec := compression_of(head):
-            head, blocks = _peek(_decompressed(blocks, codec))
-    return head, blocks
+def _until(damage: Damage, blocks: Iterator[bytes]) -> Iterator[bytes]:
+    left = damage.sound_bytes
+    while left and (block := next(blocks, None)) is not None:
+        yield block[:left]
+        left -= min(left, len(block))
+    raise BadFileError(damage.reason)
+
+
+class Unpacker:
+    """Decompresses one file, and tells afterwards whether its checksums vouch for what was read.
+
+    Given the `known` damage that an earlier reading found, it stops where they cease to.
+    """
+
+    def __init__(self, known: Damage | None = None) -> None:
+        self._known = known
+        self._layers: list[_Layer] = []
+        self._rest: Iterator[bytes] = iter(())
+        self.is_unchecked = False
+
+    def unpacked(self, blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+        """Return the start of the decompressed stream, and the stream."""
+        head, blocks = _peek(blocks)
+        for _ in range(_MOST_LAYERS):
+            if codec := compression_of(head):
+                self._layers.append(layer := _Layer(codec))
+                head, blocks = _peek(layer.decompressed(blocks))
+        self._rest = blocks
+        return _peek(_until(self._known, blocks)) if self._known else (head, blocks)
+
+    def find_damage(self) -> Damage | None:
+        """Read on to the checksum of what was given out. If that is far, set `is_unchecked`."""
+        if self._known or not self._layers:
+            return None
+        inner = self._layers[-1]
+        used = inner.given
+        with suppress(BadFileError):  # a cut alters nothing before it
+            while inner.confirmed < used and next(self._rest, None) is not None:
+                if inner.given - used > _MOST_BYTES_TO_A_CHECKSUM:
+                    self.is_unchecked = inner.confirmed < used
+                    break
+        cause = next((layer.damage for layer in self._layers if layer.damage), None)
+        if cause is None or inner.confirmed >= used:
+            return None
+        return Damage(inner.confirmed, f"{cause}; copy the file again")
 
 
 def as_utf8(head: bytes, blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:

@@ -11,10 +11,12 @@ from shardmill_workers.storage import locations
 Format = Literal["jsonl", "json", "text", "parquet", "arrow"]
 
 _COMPRESSED = r"(\.(gz|gzip|zst|zstd|bz2|xz))*"
-_JSON_NAME = re.compile(rf"\.(json|jsonl|ndjson|jsonlines){_COMPRESSED}$", re.IGNORECASE)
+_JSON_NAME = re.compile(rf"\.(json|jsonl|ndjson|jsonlines){_COMPRESSED}(\.[0-9]+)?$", re.IGNORECASE)
 _TABLE_NAME = re.compile(rf"\.(parquet|pq|arrow|feather|csv|tsv){_COMPRESSED}$", re.IGNORECASE)
 _JSON_START = re.compile(rb'(\[\s*)?\{\s*["}]|\[\s*"|\[\s*\]\s*$')
 _OBJECT_LINE = re.compile(rb'\{ ?"')
+_ARRAY_START = re.compile(rb'\[\s*([]{"]|$)')
+_LITERAL_LINE = re.compile(rb"\{'[^']*': .*\}$")
 _REFUSED = {
     rb"PK\x03\x04": "it is a zip archive; unpack it first",
     rb"(?s).{257}ustar(\x0000|  \x00)": "it is a tar archive; unpack it first",
@@ -50,6 +52,10 @@ def _is_json(line: bytes) -> bool:
     return True
 
 
+def _is_structured(line: bytes) -> bool:
+    return bool(_LITERAL_LINE.match(line)) or (line.startswith(b"[") and _is_json(line))
+
+
 def _json_layout(lines: list[bytes]) -> Format:
     """Whether values span lines. A bad first record must not change the answer."""
     if not lines:
@@ -58,6 +64,7 @@ def _json_layout(lines: list[bytes]) -> Format:
     if lines[0].startswith(b"["):
         second_is_element = len(lines) < 2 or not _is_json(lines[1]) or b"]" in lines[-1][-1:]
         is_array = second_is_element or any(line.startswith(b",") for line in lines)
+        is_array = is_array and bool(_ARRAY_START.match(lines[0]))
         return "json" if is_array or not objects_follow else "jsonl"
     spans_lines = lines[0].startswith(b"{") and len(lines) > 1 and not _is_json(lines[0])
     whole = lines[1:-1] or lines[1:]  # the last may be cut
@@ -89,6 +96,12 @@ def text_format(head: bytes, location: str, wanted: str) -> Format:
     if head and (match := _TABLE_NAME.search(name)):
         raise BadFileError(
             f"it is named .{match[1]}, and is neither JSON, Parquet nor Arrow; convert it, "
+            "or pass --input-format text to take each whole line as a document",
+            line=0,
+        )
+    if 2 * sum(map(_is_structured, lines)) > len(lines):
+        raise BadFileError(
+            "its lines are lists or Python dicts, not JSON objects; convert it, "
             "or pass --input-format text to take each whole line as a document",
             line=0,
         )

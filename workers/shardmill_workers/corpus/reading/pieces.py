@@ -47,7 +47,7 @@ def divisible_format(head: bytes, location: str, options: ReadOptions) -> Format
 
 
 def open_piece(
-    piece: Piece, source: Source, options: ReadOptions
+    piece: Piece, source: Source, options: ReadOptions, unpacker: decoding.Unpacker
 ) -> tuple[Format, Iterator[Batch]]:
     """Both this call and the iterator can raise `BadFileError`."""
     found, keys = piece.format, options.keys
@@ -59,7 +59,7 @@ def open_piece(
     if found:
         blocks = lines.owned_blocks(source, piece.start, piece.stop)
     else:
-        head, blocks = decoding.unpacked(source.blocks(piece.start, piece.stop))
+        head, blocks = unpacker.unpacked(source.blocks(piece.start, piece.stop))
         detection.refuse_foreign(head)
         head, blocks = decoding.as_utf8(head, blocks)
         found = detection.text_format(head, piece.file.location, options.input_format)

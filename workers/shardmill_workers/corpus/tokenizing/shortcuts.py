@@ -1,15 +1,22 @@
 """Faster ways to the ids of `tokenizers`, each of which is held to them."""
 
+import re
 from abc import ABC, abstractmethod
+from itertools import groupby
 
 import msgspec
 import numpy as np
 from tokenizers import models
 
-from shardmill_workers.corpus.tokenizing.reference import Encoded, Reference, failing_as
+from shardmill_workers.corpus.tokenizing.reference import Encoded, Reference, failing_as, flattened
 from shardmill_workers.corpus.tokenizing.spec import decode_fields
 from shardmill_workers.errors import ShardmillError
 from shardmill_workers.sizes import MIB
+
+# The regex engines of fastokens and tokenizers disagree on what a word character is, on whether
+# U+180E is a space, and on whether a long s ends a contraction. Few vocabularies would show it.
+_OTHER_CLASSES = re.compile(rb"\\\\[wWbBhH]|\[:")
+_DISPUTED = ("\u180e", "'\u017f")
 
 
 class DisagreementError(ShardmillError):
@@ -52,12 +59,26 @@ class Fastokens(Shortcut):
             raise DisagreementError("fastokens knows only BPE")
         # It knows few post-processors, and all that they add is the start and end tokens.
         fields = {**decode_fields(reference.spec.definition), "post_processor": None}
+        steps = (fields.get("normalizer"), fields.get("pre_tokenizer"))
+        if _OTHER_CLASSES.search(msgspec.json.encode(steps)):
+            raise DisagreementError("fastokens reads the tokenizer's pattern otherwise")
         with failing_as(DisagreementError, "fastokens does not support the tokenizer"):
             import fastokens
 
             self._inner = fastokens.Tokenizer.from_json_str(msgspec.json.encode(fields).decode())
 
     def _encode_bare(self, texts: list[str]) -> Encoded:
+        parts = [
+            flattened(self._reference.rows(list(alike), special_tokens=False))
+            if is_disputed
+            else self._encode_fast(list(alike))
+            for is_disputed, alike in groupby(texts, lambda t: any(c in t for c in _DISPUTED))
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        return Encoded(*map(np.concatenate, zip(flattened([]), *parts, strict=True)))
+
+    def _encode_fast(self, texts: list[str]) -> Encoded:
         with failing_as(DisagreementError, "fastokens failed"):
             ids, offsets = self._inner.encode_batch_flat(texts)
         return Encoded(np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8")))
