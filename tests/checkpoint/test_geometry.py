@@ -11,9 +11,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardmill_workers import storage
 from shardmill_workers.checkpoint import geometry
-from shardmill_workers.transfer import outputs, packing
-from shardmill_workers.transfer.content import Constant, Slice
+from shardmill_workers.storage import FileInfo
+from shardmill_workers.transfer import fetching, outputs, packing
+from shardmill_workers.transfer.content import Constant, Entry, Run, Slice
 from shardmill_workers.transfer.fetching import peek
 from shardmill_workers.transfer.stripes import Gathered, Stripe, Striping
 from tests.support.checkpoints import (
@@ -134,6 +136,37 @@ def test_a_task_that_writes_a_few_ranks_reads_only_their_tiny_pieces(tmp_path, m
     assert result["stats"]["bytes_read"] < 3 * sum(path.stat().st_size for path in tag.iterdir())
     convert(tmp_path / "out", tmp_path / "universal")
     assert_same_bits(read_universal(tmp_path / "universal"), state)
+
+
+def test_small_sub_groups_cost_no_task_for_each_rank(tmp_path):
+    names, state = named([[(700,)] * 2] * 30)
+    tag = write_zero(tmp_path / "tag", state, names, 3, 3)
+    tree = load(path := tag / "zero_pp_rank_0_mp_rank_00_model_states.pt")
+    tree["frozen_param_shapes"] = {f"f{number}": torch.Size([600]) for number in range(30)}
+    tree["frozen_param_fragments"] = {n: torch.randn(200) for n in tree["frozen_param_shapes"]}
+    for rank in range(3):
+        torch.save(tree, path.with_name(f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt"))
+    convert(tag, tmp_path / "wide", format="zero", dp=20)
+    result = convert(tmp_path / "wide", tmp_path / "wider", format="zero", dp=40)
+    assert result["stats"]["tasks"] < 10
+    assert verify(tag, tmp_path / "wider")["ok"]
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(0, 2**16), st.integers(1, 3000)), min_size=1, max_size=900))
+def test_requests_cover_their_runs_and_waste_at_most_a_window(spans):
+    file = FileInfo("/file", 1 << 30, "")
+    entry = Entry(0, file, "", 100, 1 << 29, None)
+    more = [(number << 14, 10) for number in range(1000)]  # each gap alone is worth bridging
+    runs = [Run(entry, start, length) for start, length in spans + more]
+    requests = fetching._coalesce(runs)
+    assert sorted(id(run) for request in requests for run in request.runs) == sorted(map(id, runs))
+    for request in requests:
+        for run in request.runs:
+            assert request.start <= entry.offset + run.start <= request.stop - run.length
+    waste = sum(request.stop - request.start for request in requests) - sum(r.length for r in runs)
+    assert waste <= storage.traits(file.location).window_bytes
+    assert len(requests) < len(more)
 
 
 @pytest.mark.parametrize("old_padding", [False, True])

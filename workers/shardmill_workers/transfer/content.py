@@ -142,6 +142,10 @@ class Content(ABC):
         """Over how many files its bytes are striped."""
         return 1
 
+    def spread_of(self, size: int) -> int:
+        """The most that a stretch of this size is spread."""
+        return self.spread
+
 
 def _steps(start: int, stop: int) -> Iterator[tuple[int, int]]:
     return ((first, min(PART_BYTES, stop - first)) for first in range(start, stop, PART_BYTES))
@@ -197,7 +201,7 @@ class Slice(Content):
 
     @property
     def spread(self) -> int:
-        return self.whole.spread
+        return self.whole.spread_of(self.size)
 
 
 def overlaps(bounds: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:

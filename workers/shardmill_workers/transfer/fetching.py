@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
@@ -36,19 +36,47 @@ class _Request:
     runs: list[Run]
 
 
-def _coalesce(runs: Sequence[Run]) -> list[_Request]:
+def _touching(runs: Sequence[Run]) -> list[_Request]:
     requests: list[_Request] = []
-    request, gap = None, 0
+    request = None
     for run in sorted(runs, key=lambda run: (run.entry.number, run.start)):
         file, start = run.entry.file, run.entry.offset + run.start
         stop = start + run.length
-        if request is None or request.file is not file:
-            request, gap = None, storage.traits(file.location).gap_bytes
-        if request and start <= request.stop + gap and stop - request.start <= _REQUEST_BYTES:
+        if (
+            request is not None
+            and request.file is file
+            and request.start <= start <= request.stop
+            and stop - request.start <= _REQUEST_BYTES
+        ):
             request.stop = max(request.stop, stop)
             request.runs.append(run)
         else:
             requests.append(request := _Request(file, start, stop, [run]))
+    return requests
+
+
+def _gaps_to_bridge(requests: Sequence[_Request]) -> set[int]:
+    """The requests to join to the one before: the nearest first, until they waste a window."""
+    gaps, allowance = [], 0
+    for index, (before, request) in enumerate(pairwise(requests), 1):
+        if before.file is request.file and (gap := request.start - before.stop) > 0:
+            traits = storage.traits(request.file.location)
+            if gap <= traits.gap_bytes:
+                gaps.append((gap, index))
+                allowance = max(allowance, traits.window_bytes)
+    return {index for gap, index in sorted(gaps) if (allowance := allowance - gap) >= 0}
+
+
+def _coalesce(runs: Sequence[Run]) -> list[_Request]:
+    apart = _touching(runs)
+    bridged = _gaps_to_bridge(apart)
+    requests: list[_Request] = []
+    for index, request in enumerate(apart):
+        if index in bridged and request.stop - requests[-1].start <= _REQUEST_BYTES:
+            requests[-1].stop = request.stop
+            requests[-1].runs += request.runs
+        else:
+            requests.append(request)
     return requests
 
 

@@ -12,6 +12,7 @@ from shardmill_workers.formats.zip_writer import Patch
 from shardmill_workers.sizes import GIB, KIB, MIB
 from shardmill_workers.storage import Traits
 from shardmill_workers.transfer.content import Constant, Content
+from shardmill_workers.transfer.stripes import Stripe
 
 Segment = Content | Patch
 
@@ -81,8 +82,10 @@ def _cut(
                 start, lead = end, (None, 0)
                 first_whole = index + 1
         elif segment.size and not isinstance(segment, Constant):
-            is_wide = segment.spread >= _WIDE_SPREAD
-            if lead[0] is not None and (is_wide or end - start > task_bytes):
+            # Each lane opens its file anew, which all ranks would pay for every small sub-group.
+            stays = isinstance(segment, Stripe) and end - start < _FILE_COST_BYTES
+            is_apart = segment.spread >= _WIDE_SPREAD and not stays
+            if lead[0] is not None and (is_apart or end - start > task_bytes):
                 yield Lane(number, start, begin), *lead
                 start, first_whole, lead = begin, index, (None, 0)
             if lead[0] is None:

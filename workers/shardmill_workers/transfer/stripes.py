@@ -48,6 +48,9 @@ class Gathered(Content):
     def spread(self) -> int:
         return 1 if self._is_comb else len(self.stripes)
 
+    def spread_of(self, size: int) -> int:
+        return min(self.spread, size // max(self.piece, 1) + 2)
+
 
 class Striping:
     """Contents that are each cut into pieces of their own size, the last padded with zeros."""
