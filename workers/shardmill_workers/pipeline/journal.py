@@ -82,7 +82,7 @@ class Journal:
         return self._earlier.pop((phase, division, task), None)
 
     def add(self, entry: Entry) -> None:
-        if self._failed_sync is not None:  # no task would meet it, and the commit is bound to
+        if self._failed_sync is not None:  # or the job would learn of it only at its commit
             raise self._failed_sync
         if _survives_json(entry.result):
             self._waiting.append(entry)

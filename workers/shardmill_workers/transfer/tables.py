@@ -113,7 +113,8 @@ class BandTable:
 def band_tables(rows: Iterable[Row]) -> list[BandTable]:
     groups: list[list[Row]] = []
     for row in sorted(rows, key=lambda row: (id(row.band), row.index)):
-        if groups and groups[-1][-1].band is row.band and row.index <= groups[-1][-1].index + 1:
+        last = groups[-1][-1] if groups else None
+        if last and last.band is row.band and row.index <= last.index + 1:
             groups[-1].append(row)
         else:
             groups.append([row])
