@@ -74,7 +74,7 @@ def test_a_folder_or_nothing_is_no_file(store_url):
 
 def test_listings_are_sorted_and_agree_with_stat(store_url):
     write_tree(store_url, dict.fromkeys(["a/2", "a/1", "a/s/t/3", "a/r/4", "ab/5", "a.x"], b"."))
-    files, folders = asyncio.run(storage.list_folder(f"{store_url}/a"))
+    files, folders, _ = asyncio.run(storage.list_folder(f"{store_url}/a"))
     assert files == [asyncio.run(storage.stat(f"{store_url}/a/{name}")) for name in "12"]
     assert folders == [f"{store_url}/a/r", f"{store_url}/a/s"]
     walked = asyncio.run(storage.walk(f"{store_url}/a"))
@@ -91,7 +91,7 @@ def test_odd_names_are_kept_as_they_are(store_url):
     write_tree(store_url, files)
     assert read_tree(store_url) == files
     for name in ODD_NAMES:
-        (file,), _ = asyncio.run(storage.list_folder(f"{store_url}/{name}"))
+        (file,) = asyncio.run(storage.list_folder(f"{store_url}/{name}")).files
         assert file.location == f"{store_url}/{name}/{name}"
     asyncio.run(storage.delete([f"{store_url}/{name}" for name in files]))
     assert read_tree(store_url) == {}

@@ -45,6 +45,8 @@ def test_a_listing_survives_link_loops_broken_links_and_pipes(tmp_path):
     (tmp_path / "a/self").symlink_to("self")
     os.mkfifo(tmp_path / "a/pipe")
     assert read_tree(tmp_path) == {"a/file": b"."}
+    listing = asyncio.run(storage.list_folder(f"{tmp_path}/a"))
+    assert listing.broken == (f"{tmp_path}/a/broken", f"{tmp_path}/a/self")
 
 
 @in_loop

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.corpus.chunks import Chunk
+from shardmill_workers.corpus.listing import REQUESTS_AT_ONCE
 from shardmill_workers.corpus.reading.decoding import HEAD_BYTES
 from shardmill_workers.corpus.reading.detection import is_named_json
 from shardmill_workers.corpus.reading.pieces import Piece, divisible_format
@@ -21,7 +22,6 @@ from shardmill_workers.corpus.scan_task import (
     scan_pieces,
 )
 from shardmill_workers.corpus.sizing import pack
-from shardmill_workers.corpus.sources import REQUESTS_AT_ONCE
 from shardmill_workers.errors import DamagedFileError
 from shardmill_workers.pipeline.plan import Phase, Run, Task
 from shardmill_workers.sizes import KIB, MIB

@@ -1,24 +1,32 @@
 """Expands files, folders and globs into a list of files, in an order that never varies."""
 
+import asyncio
 import glob
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
+from shardmill_workers.corpus import listing
+from shardmill_workers.corpus.listing import (
+    REQUESTS_AT_ONCE,
+    is_hidden,
+    refuse_broken,
+    some_of,
+    walk,
+)
 from shardmill_workers.errors import DamagedFileError, ShardmillError, StorageError
 from shardmill_workers.formats.indexed import MANIFEST_SUFFIX
 from shardmill_workers.sizes import MIB
-from shardmill_workers.storage import FileInfo, locations
+from shardmill_workers.storage import FileInfo, Listing, locations
 
-REQUESTS_AT_ONCE = 32
+__all__ = ["REQUESTS_AT_ONCE", "SourceFinder", "is_hidden", "some_of"]
 
 _LARGEST_JSON_FILE = 64 * MIB
-_MOST_NAMES_SHOWN = 3
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice)(\.(md|txt|rst))?|(md5|sha\d*)sums?(\.txt)?"
     r"|dataset_infos?\.json|thumbs\.db|desktop\.ini"
@@ -26,15 +34,6 @@ _NOT_DATA = re.compile(
     rf"|.*(\.(bin|idx|md5|sha\d*|crc|lock)|{re.escape(MANIFEST_SUFFIX)})",
     re.IGNORECASE | re.DOTALL,
 )
-
-
-def some_of(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES_SHOWN
-    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
-
-
-def is_hidden(relative: str) -> bool:
-    return any(part.startswith(".") or part == "__MACOSX" for part in relative.split("/"))
 
 
 async def read_small_file(file: FileInfo, limit: int = _LARGEST_JSON_FILE) -> bytes:
@@ -54,45 +53,15 @@ def parse_json_object(data: bytes, location: str) -> dict[str, Any]:
 
 
 async def expand_glob(pattern: str) -> tuple[list[FileInfo], list[str]]:
-    """The files and folders that match. As in a shell, `*` passes over hidden names."""
-    parts = pattern.split("/")
-    first = next(at for at, part in enumerate(parts) if glob.has_magic(part))
-    folders = ["/".join(parts[:first]) or "/"]
-    files: list[FileInfo] = []
-    for at, part in enumerate(parts[first:], first):
-        if part == "**":
-            return await _match_at_any_depth(folders, parts[at + 1 :]), []
-        listings = await map_bounded(storage.list_folder, folders, REQUESTS_AT_ONCE)
-        files = [f for listing in listings for f in listing.files if _matches(f.location, part)]
-        folders = [f for listing in listings for f in listing.folders if _matches(f, part)]
-    return files, folders
+    return (await listing.expand_glob(pattern))[:2]
 
 
-def _matches(location: str, pattern: str) -> bool:
-    name = locations.name(location)
-    is_shown = pattern.startswith(".") or not name.startswith(".")
-    return name == pattern or (is_shown and fnmatchcase(name, pattern))
+def _real_locations(files: Sequence[FileInfo]) -> list[str]:
+    return [locations.resolve(file.location) for file in files]
 
 
-async def _match_at_any_depth(folders: list[str], rest: list[str]) -> list[FileInfo]:
-    def matches(names: list[str]) -> bool:
-        # For each name, how many of the patterns can have been used up before it.
-        patterns = ["**", *(rest or ["*"])]
-        states = {0}
-        for name in names:
-            for at, pattern in enumerate(patterns):
-                if at in states and pattern == "**":
-                    states.add(at + 1)
-            live = [at for at in states if at < len(patterns) and _matches(name, patterns[at])]
-            states = {at + 1 for at in live} | {at for at in live if patterns[at] == "**"}
-        return len(patterns) in states
-
-    return [
-        file
-        for folder in folders
-        for file in await storage.walk(folder)
-        if matches(locations.relative(file.location, folder).split("/"))
-    ]
+def _is_data(location: str) -> bool:
+    return not _NOT_DATA.fullmatch(locations.name(location))
 
 
 class SourceFinder:
@@ -100,6 +69,7 @@ class SourceFinder:
         self._split = split
         self._used_split = False
         self._passed_over: list[str] = []
+        self._twins: list[str] = []
         self.warnings: list[str] = []
 
     async def find(self, sources: Sequence[str]) -> list[FileInfo]:
@@ -112,7 +82,9 @@ class SourceFinder:
             )
         if self._passed_over:
             self.warnings.append(f"not read, as not data: {some_of(sorted(self._passed_over))}")
-        counts = Counter(file.location for file in files)
+        if twins := some_of(sorted(self._twins)):
+            self.warnings.append(f"not read, as links to files that are read: {twins}")
+        counts = Counter(await asyncio.to_thread(_real_locations, files))
         if repeated := [location for location, count in counts.items() if count > 1]:
             self.warnings.append(f"named more than once, and read each time: {some_of(repeated)}")
         return files
@@ -120,31 +92,53 @@ class SourceFinder:
     async def _expand(self, source: str) -> list[FileInfo]:
         if file := await storage.stat(source):
             return [file]
-        if files := await storage.walk(source):
-            return await self._folder(source, files)
-        if not glob.has_magic(source):
+        below = await walk(source)
+        if below.files or below.broken:
+            files = await self._folder(source, below)
+        elif glob.has_magic(source):
+            files = await self._glob(source)
+        else:
+            refuse_broken([source] if os.path.islink(source) and not os.path.exists(source) else [])
             raise StorageError(f"{source} does not exist, or is an empty folder or a pipe")
-        matched, folders = await expand_glob(source)
-        found = {file.location: [file] for file in self._data_among(matched)}
-        for folder in folders:
-            found[folder] = await self._folder(folder, await storage.walk(folder))
+        return await asyncio.to_thread(self._once_each, files)
+
+    async def _glob(self, pattern: str) -> list[FileInfo]:
+        matched = await listing.expand_glob(pattern)
+        refuse_broken(filter(_is_data, matched.broken))
+        found = {file.location: [file] for file in self._data_among(matched.files)}
+        for folder in matched.folders:
+            found[folder] = await self._folder(folder, await walk(folder))
         if not found:
-            raise StorageError(f"no data file matches {source}")
+            raise StorageError(f"no data file matches {pattern}")
         return [file for location in sorted(found) for file in found[location]]
+
+    def _once_each(self, files: list[FileInfo]) -> list[FileInfo]:
+        """Leave out a link such as `latest.jsonl`, which names one of the other files again."""
+        first: dict[str, FileInfo] = {}
+        for file in sorted(files, key=lambda file: os.path.islink(file.location)):
+            if first.setdefault(locations.resolve(file.location), file) is not file:
+                self._twins.append(file.location)
+        kept = set(first.values())
+        return [file for file in files if file in kept]
 
     def _data_among(self, files: list[FileInfo]) -> list[FileInfo]:
         data = []
         for file in files:
-            if _NOT_DATA.fullmatch(locations.name(file.location)):
+            if not _is_data(file.location):
                 self._passed_over.append(file.location)
             else:
                 data.append(file)
         return data
 
-    async def _folder(self, folder: str, files: list[FileInfo]) -> list[FileInfo]:
+    async def _folder(self, folder: str, below: Listing) -> list[FileInfo]:
+        refuse_broken(
+            link
+            for link in below.broken
+            if _is_data(link) and not is_hidden(locations.relative(link, folder))
+        )
         shown = {
             file.location: file
-            for file in sorted(files, key=lambda file: file.location)
+            for file in sorted(below.files, key=lambda file: file.location)
             if not is_hidden(locations.relative(file.location, folder))
         }
         saved = [

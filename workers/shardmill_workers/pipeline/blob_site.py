@@ -36,7 +36,7 @@ class BlobSite(Site):
         if self.destination.owns is None:
             files = await storage.walk(self.folder)
         else:
-            files, folders = await storage.list_folder(self.folder)
+            files, folders, _ = await storage.list_folder(self.folder)
             wanted = [
                 folder
                 for folder in folders

@@ -27,10 +27,12 @@ class ByteRange(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """The direct children of a folder, sorted. Both are empty if there is no such folder."""
+    """The direct children of a folder, sorted. All are empty if there is no such folder."""
 
     files: list[FileInfo]
     folders: list[str]
+    broken: Sequence[str] = ()
+    """Links that lead nowhere, or in a circle. Only local folders have them."""
 
 
 @dataclass(frozen=True)

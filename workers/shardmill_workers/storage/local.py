@@ -33,25 +33,25 @@ def _stat(path: str) -> FileInfo | None:
     return None
 
 
-def _loops(link: os.DirEntry[str]) -> bool:
+def _leads_nowhere(link: os.DirEntry[str]) -> bool:
     try:
         link.stat()
     except OSError as error:
-        return error.errno == errno.ELOOP
+        return isinstance(error, _ABSENT) or error.errno == errno.ELOOP
     return False
 
 
 def _list_folder(path: str) -> Listing:
-    listing = Listing([], [])
+    files, folders, broken = [], [], []
     with explained("list", path), suppress(*_ABSENT), os.scandir(path) as entries:
         for entry in sorted(entries, key=lambda entry: entry.name):
-            if entry.is_symlink() and _loops(entry):
-                continue
-            if entry.is_dir():
-                listing.folders.append(entry.path)
+            if entry.is_symlink() and _leads_nowhere(entry):
+                broken.append(entry.path)
+            elif entry.is_dir():
+                folders.append(entry.path)
             elif file := _stat(entry.path):
-                listing.files.append(file)
-    return listing
+                files.append(file)
+    return Listing(files, folders, tuple(broken))
 
 
 def _walk(path: str) -> list[FileInfo]:
