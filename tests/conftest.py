@@ -77,3 +77,12 @@ def store_url(request, tmp_path_factory):
     if request.param == "local":
         return str(tmp_path_factory.mktemp("store"))
     return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+def hub(tmp_path_factory):
+    """An empty mock of the Hugging Face hub, in the real one's place."""
+    from tests.support import hub
+
+    with hub.hub(tmp_path_factory.mktemp("hub-home")) as mock:
+        yield mock

@@ -46,6 +46,9 @@ HERMETIC = {
 }
 """Dummy credentials and a closed loopback port for every cloud."""
 
+LOOPBACK_ONLY = dict.fromkeys(["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"], _NOWHERE)
+"""For libraries with hosts of their own built in: a request to any other host goes nowhere."""
+
 
 class MissingServiceError(Exception):
     """A program is not installed. Tests skip on it."""

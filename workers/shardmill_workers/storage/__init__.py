@@ -1,4 +1,4 @@
-"""One async interface over local files and blob stores; see `Store` for each call's contract.
+"""One async interface over local files, blob stores and the hub; see `Store` for the contract.
 
 Locations must be normalized (`locations.normalize`). Every call honours the daemon's roots.
 """
@@ -21,11 +21,12 @@ from shardmill_workers.storage.base import (
 from shardmill_workers.storage.guard import guarded
 from shardmill_workers.storage.local import LocalStore
 from shardmill_workers.storage.scope import require_allowed
+from shardmill_workers.storage.writable import require_writable
 
 if TYPE_CHECKING:
     from shardmill_workers.storage.blob import BlobStore
 
-__all__ = ["Buffer", "ByteRange", "FileInfo", "Listing", "Traits", "Writer"]
+__all__ = ["Buffer", "ByteRange", "FileInfo", "Listing", "Traits", "Writer", "require_writable"]
 
 _LOCAL = LocalStore()
 
@@ -37,21 +38,31 @@ def _blob_store(scheme: str, bucket: str) -> "BlobStore":
     return BlobStore(scheme, bucket)
 
 
+@cache
+def _hub_store() -> Store:
+    from shardmill_workers.storage.hub import HubStore
+
+    return HubStore()
+
+
 def forget_stores() -> None:
     """Make the next call read credentials and endpoints from the environment again."""
     _blob_store.cache_clear()
+    _hub_store.cache_clear()
 
 
 def blob_store(url: str) -> "BlobStore":
     """The store itself, for what only a commit needs."""
     require_allowed(url)
+    require_writable(url)
     return _blob_store(*locations.split_url(url)[:2])
 
 
 def _store(location: str) -> Store:
     if not locations.is_url(location):
         return _LOCAL
-    return _blob_store(*locations.split_url(location)[:2])
+    scheme, bucket, _ = locations.split_url(location)
+    return _hub_store() if scheme == "hf" else _blob_store(scheme, bucket)
 
 
 def _allowed_store(location: str) -> Store:

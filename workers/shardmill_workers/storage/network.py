@@ -1,0 +1,36 @@
+"""What all stores across a network have in common."""
+
+import os
+
+from shardmill_workers.errors import PassingStorageError, StorageError
+
+TIMEOUT_VARIABLE = "SHARDMILL_STORAGE_TIMEOUT"
+
+
+class MissingObjectError(StorageError):
+    pass
+
+
+class UnreachableError(PassingStorageError):
+    """No connection could be made."""
+
+
+def timeout_seconds() -> float:
+    """How long a request may go without an answer. Retries go on for twice as long."""
+    text = os.environ.get(TIMEOUT_VARIABLE) or "30"
+    try:
+        if 0 < (seconds := float(text)) <= 86_400:
+            return seconds
+    except ValueError:
+        pass
+    raise StorageError(f"{TIMEOUT_VARIABLE} must be seconds, above 0 up to 86400: {text!r}")
+
+
+def changed(location: str) -> StorageError:
+    return StorageError(
+        f"{location} changed while the job ran; run it again once nothing writes there"
+    )
+
+
+def cut_short(location: str, end: int) -> StorageError:
+    return StorageError(f"{location} ends before byte {end:,}: it was cut short; copy it again")
