@@ -23,7 +23,7 @@ import sqlalchemy as sa
 
 from benchmarks.convert_support.trained import gpt2
 from benchmarks.harness import markdown_table, scratch_folder
-from shardmill.jobs.database import sqlite_database
+from shardmill.jobs.sqlite import sqlite_database
 from shardmill.jobs.state_folder import hold_state_folder
 from shardmill.jobs.store import JobStore
 from shardmill.jobs.tables import jobs

@@ -9,7 +9,6 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from starlette.datastructures import Headers
 
 from shardmill import APIError, Client, DaemonUnreachableError
 from shardmill.api.guard import Policy
@@ -88,9 +87,10 @@ def test_a_page_on_another_origin_cannot_submit(daemon, name):
 
 def test_probes_pass_under_any_name_when_there_are_tokens():
     policy = Policy(Tokens([WRITER]), ["mill.example"])
-    headers = Headers({"host": "pod.example", "authorization": f"Bearer {WRITER}"})
-    assert policy.refusal("GET", "/readyz", headers) is None
-    assert policy.refusal("GET", "/v1/jobs", headers).status_code == 400
+    headers = [(b"host", b"pod.example"), (b"authorization", f"Bearer {WRITER}".encode())]
+    scope = {"method": "GET", "headers": headers}
+    assert policy.refusal({**scope, "path": "/readyz"}) is None
+    assert policy.refusal({**scope, "path": "/v1/jobs"}).status_code == 400
 
 
 def test_tokens_are_read_only_or_read_write(tmp_path):
@@ -129,7 +129,21 @@ def test_a_token_file_is_read_as_people_save_it(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("# none\n", "no token"), ("a\nhunter2 readonly", "line 2"), ("a\na read-only", "both")],
+    [
+        ("# none\n", "no token"),
+        ("a\nhunter2 readonly", "line 2"),
+        ("a\na read-only", "both"),
+        ("hunter2\n read-only", "line 2"),  # echo "$READER read-only", with READER unset
+        ("hunter2\nREAD_WRITE", "line 2"),
+        ("[read-only]\nhunter2", "line 1"),
+        ("readers:\n  hunter2", "line 1"),
+        ("hunter2\n${READER} read-only", "line 2"),
+        ("$WRITER", "line 1"),
+        ("hunter2,read-only", "line 1: .* meant to be read-only"),
+        ("read-only=hunter2", "line 1: .* meant to be read-only"),
+        ("hunter2 # read-only", "line 1: .* meant to be read-only"),
+        ("a\n# Read-only tokens:\n\nhunter2", "line 4: .* meant to be read-only"),
+    ],
 )
 def test_a_doubtful_token_file_is_refused(tmp_path, text, message):
     (tmp_path / "tokens").write_text(text)
@@ -157,7 +171,12 @@ def test_tls(tmp_path):
     with Daemon(tmp_path, *flags, ca_file=tmp_path / "cert.pem") as daemon:
         assert daemon.url.startswith("https://")
         assert daemon.client.list().jobs == []
-        assert refusal(daemon.client, "inspect", source="key.pem") == (403, "source")
+        for source in ("key.pem", ".", "*.pem", "**/k*"):
+            assert refusal(daemon.client, "merge", source=source, destination="a") == (
+                403,
+                "source",
+            )
+        assert daemon.client.submit("merge", source="*/*.idx", destination="a").id
         with Client(daemon.url) as wary, pytest.raises(DaemonUnreachableError, match="--ca-file"):
             wary.list()
     assert "key.pem is under a root" in daemon.log

@@ -16,3 +16,10 @@ def postgres_server():
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture
+def pooled_url(postgres_server):
+    """An empty database behind PgBouncer."""
+    with postgres_server.pooled(postgres_server.new_database()) as url:
+        yield url

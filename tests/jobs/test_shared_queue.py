@@ -5,11 +5,14 @@ import threading
 from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
+import sqlalchemy as sa
 
 from shardmill import APIError
+from shardmill.jobs.postgres import postgres_database
 from tests.support.daemon import PATIENCE_SECONDS, Daemon, wait_until
 from tests.support.postgres import PASSWORD
 from tests.support.scripted import MAIN, assert_whole, entries, held, hold
+from tests.support.services import free_port
 
 _AUDIT = """
 CREATE TABLE commits (id text, owner text);
@@ -112,6 +115,35 @@ def test_any_daemon_answers_for_a_job_guards_its_destination_and_cancels_it(
         other.client.cancel(job)
         assert other.client.wait(job, PATIENCE_SECONDS).state == "cancelled"
     assert entries(data) == []
+
+
+def test_daemons_share_a_queue_through_pgbouncer(pooled_url, tmp_path):
+    with daemons(2, tmp_path, f"{pooled_url}?connect_timeout=10") as started:
+        submitted = [
+            started[number % 2].client.submit("scripted", destination=tmp_path / f"data/{number}")
+            for number in range(20)
+        ]
+        for job in submitted:
+            job = started[0].client.wait(job, PATIENCE_SECONDS)
+            assert_whole(job.request["destination"], job.result)
+    assert not any("ERROR" in daemon.log for daemon in started)
+
+
+@pytest.mark.anyio
+async def test_the_url_takes_libpqs_options(postgres_server):
+    url = postgres_server.new_database()
+    postgres_server.sql(url, "CREATE SCHEMA mill")
+    options = (
+        "connect_timeout=10&keepalives=1&keepalives_idle=30&tcp_user_timeout=9000&sslmode=prefer"
+        "&gssencmode=disable&channel_binding=prefer&target_session_attrs=read-write"
+        "&application_name=me@work&options=-c%20search_path%3Dmill"
+    )
+    hosts = f"@127.0.0.1:{free_port()},127.0.0.1"  # the first is down
+    async with postgres_database(f"{url.replace('@127.0.0.1', hosts)}?{options}") as database:
+        assert await database.fetch(sa.text("SHOW application_name")) == [
+            {"application_name": "me@work"}
+        ]
+    assert postgres_server.sql(url, "SELECT count(*) FROM mill.jobs") == ["0"]
 
 
 def test_a_database_crash_loses_no_job(postgres_server, tmp_path):

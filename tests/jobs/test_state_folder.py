@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from shardmill.jobs import state_folder
-from shardmill.jobs.database import sqlite_database
+from shardmill.jobs.sqlite import sqlite_database
 from shardmill_workers.errors import ShardmillError
 from tests.support.daemon import PATIENCE_SECONDS, Daemon
 

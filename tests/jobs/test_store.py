@@ -1,4 +1,4 @@
-"""One suite for the job store, on SQLite (with and without WAL and locks) and on PostgreSQL."""
+"""One suite for the job store, on SQLite (also without WAL and locks), PostgreSQL and PgBouncer."""
 
 import asyncio
 import uuid
@@ -8,10 +8,11 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
-from shardmill.jobs.database import postgres_database, sqlite_database
 from shardmill.jobs.leases import SUSPECT_CRASHES, Leases
+from shardmill.jobs.postgres import postgres_database
 from shardmill.jobs.record import new_record
 from shardmill.jobs.refusals import BusyError, ConflictError, InvalidError, NoSuchJobError
+from shardmill.jobs.sqlite import sqlite_database
 from shardmill.jobs.state_folder import SqliteFile
 from shardmill.jobs.store import JobStore
 from shardmill.jobs.tables import jobs, metadata
@@ -22,10 +23,13 @@ pytestmark = pytest.mark.anyio
 MOST_QUEUED = 40
 
 
-@pytest.fixture(params=["sqlite", "sqlite-on-nfs", "postgres"])
+@pytest.fixture(params=["sqlite", "sqlite-on-nfs", "postgres", "pgbouncer"])
 def connect(request, tmp_path):
     if request.param == "postgres":
         url = request.getfixturevalue("postgres_server").new_database()
+        return lambda: postgres_database(url)
+    if request.param == "pgbouncer":
+        url = request.getfixturevalue("pooled_url")
         return lambda: postgres_database(url)
     is_local = request.param == "sqlite"
     return lambda: sqlite_database(SqliteFile(f"{tmp_path}/a?b#c%d", is_local, is_local))

@@ -1,4 +1,4 @@
-"""A real PostgreSQL server on loopback."""
+"""A real PostgreSQL server on loopback, and a real PgBouncer before it."""
 
 import glob
 import os
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support.daemon import PATIENCE_SECONDS, wait_until
-from tests.support.services import MissingServiceError, free_port
+from tests.support.services import MissingServiceError, free_port, require_program
 
 USER, PASSWORD = "shardmill", "not-a-real-password"
 
@@ -54,7 +54,10 @@ class Postgres:
 
     def _is_ready(self):
         assert self._process.poll() is None, (self._folder / "log").read_text()
-        probe = [self._programs / "pg_isready", "-q", "-d", self.url("postgres")]
+        return self._answers(self.url("postgres"))
+
+    def _answers(self, url):
+        probe = [self._programs / "pg_isready", "-q", "-d", url]
         return subprocess.run(probe, check=False).returncode == 0
 
     def stop(self):
@@ -76,6 +79,27 @@ class Postgres:
         name = f"test_{uuid.uuid4().hex[:12]}"
         self.sql(self.url("postgres"), f"CREATE DATABASE {name}")
         return self.url(name)
+
+    @contextmanager
+    def pooled(self, url):
+        """Gives the URL of the same database through PgBouncer, in transaction mode."""
+        program, port = require_program("pgbouncer"), free_port()
+        (users := self._folder / "users").write_text(f'"{USER}" "{PASSWORD}"\n')
+        (config := self._folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = scram-sha-256\nauth_file = {users}\npool_mode = transaction\n"
+            # Few servers, taken in turn, so that a client seldom meets the same one twice.
+            "default_pool_size = 3\nmin_pool_size = 3\nserver_round_robin = 1\n"
+        )
+        url = url.replace(f":{self.port}/", f":{port}/")
+        with subprocess.Popen([program, "--quiet", config], **self._account) as process:
+            try:
+                wait_until(lambda: process.poll() is not None or self._answers(url), "PgBouncer")
+                assert process.poll() is None
+                yield url
+            finally:
+                process.kill()
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import resource
 import signal
 import socket
 import ssl
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
@@ -18,16 +19,19 @@ from shardmill.api.guard import Policy, host_name, is_loopback
 from shardmill.api.settings import Settings
 from shardmill.api.tokens import Tokens
 from shardmill.jobs.confinement import Confinement
-from shardmill.jobs.database import Database, postgres_database, sqlite_database
+from shardmill.jobs.database import Database
 from shardmill.jobs.leases import Leases
 from shardmill.jobs.logs import configure_logs, log
+from shardmill.jobs.long_polls import LongPolls
 from shardmill.jobs.metrics import Metrics
+from shardmill.jobs.postgres import postgres_database
 from shardmill.jobs.scheduler import Scheduler
+from shardmill.jobs.secrets import keep_secret
 from shardmill.jobs.service import JobService
+from shardmill.jobs.sqlite import sqlite_database
 from shardmill.jobs.state_folder import hold_state_folder, state_files
 from shardmill.jobs.store import JobStore
 from shardmill.jobs.submission import KINDS
-from shardmill.jobs.watch import Watch
 from shardmill_workers import __version__
 from shardmill_workers.concurrency import cancel_and_wait
 from shardmill_workers.engines import create_engine
@@ -55,8 +59,9 @@ class _Daemon:
         self._tokens = Tokens(settings.token, settings.read_token, settings.token_file)
         self._most_body_bytes = parse_size(settings.max_body_size, "--max-body-size")
         state = () if settings.database_url else state_files(settings.state_dir)
-        own_files = (*state, settings.token_file, settings.tls_cert, settings.tls_key)
-        self._confinement = Confinement(settings.root or [os.getcwd()], filter(None, own_files))
+        secret_files = [*filter(None, (settings.token_file, settings.tls_key or settings.tls_cert))]
+        own_files = filter(None, (*state, settings.tls_cert))
+        self._confinement = Confinement(settings.root or [os.getcwd()], own_files, secret_files)
         self._on_signal: Callable[[], object] = lambda: None
         _check_tls(settings)
         for name in settings.allowed_host:
@@ -66,7 +71,8 @@ class _Daemon:
     def serve(self) -> None:
         settings = self._settings
         as_json = settings.log_format == "json"
-        configure_logs(settings.log_level, as_json, settings.access_log, self._tokens.secrets)
+        keep_secret(self._tokens.secrets)
+        configure_logs(settings.log_level, as_json, settings.access_log)
         _allow_many_connections()
         with ExitStack() as held, suppress(asyncio.CancelledError):
             listener = held.enter_context(self._listen())
@@ -117,16 +123,20 @@ class _Daemon:
             # Holding this address proves that an earlier daemon of the same name is gone.
             owner = f"{socket.gethostname()}/{address}"
             leases = Leases(database, owner, settings.lease_seconds, list(KINDS))
-            watch, metrics, roots = Watch(settings.max_polls), Metrics(), self._confinement.roots
-            scheduler = Scheduler(leases, engine, roots, settings.max_running, watch, metrics)
+            polls, metrics, roots = (
+                LongPolls(settings.max_polls),
+                Metrics(),
+                self._confinement.roots,
+            )
+            scheduler = Scheduler(leases, engine, roots, settings.max_running, polls, metrics)
             store = JobStore(database, settings.max_queued)
-            service = JobService(store, scheduler, self._confinement, watch, metrics)
+            service = JobService(store, scheduler, self._confinement, polls, metrics)
             server = self._server(service, is_loopback(host))
 
             await scheduler.start()
             stopping = asyncio.Event()
             self._on_signal = stopping.set
-            chores = [asyncio.create_task(service.watch_forever())]
+            chores = [asyncio.create_task(service.answer_polls_forever())]
             if settings.keep_days:
                 chores += [asyncio.create_task(service.expire_forever(settings.keep_days * 86_400))]
             parts.push_async_callback(cancel_and_wait, chores)
@@ -153,6 +163,8 @@ class _Daemon:
         if not on_loopback and not settings.tls_cert:
             log.warning("tokens cross the network in the clear; use --tls-cert or a TLS proxy")
         for secret in filter(None, (settings.token_file, settings.tls_key)):
+            if os.stat(secret).st_mode & stat.S_IROTH:
+                log.warning("every account may read %s; give it mode 600", secret)
             if self._confinement.holds(secret):
                 log.warning("%s is under a root, where a job may come across it; move it", secret)
 
@@ -166,6 +178,8 @@ class _Daemon:
             lifespan="off",
             http="h11",  # httptools would take headers of any size
             ws="none",
+            # Without tokens the caller is told by its address, which no header may replace.
+            proxy_headers=bool(self._tokens),
             log_config=None,
             server_header=False,
             timeout_keep_alive=75,  # longer than that of common proxies

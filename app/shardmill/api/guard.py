@@ -1,6 +1,7 @@
-"""Checks every request's host, origin and token before it is routed, and counts it."""
+"""Checks every request's host, origin and caller before it is routed, and counts it."""
 
 import ipaddress
+import os
 import re
 import time
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from shardmill.api.accounts import account_of
 from shardmill.api.problems import problem
 from shardmill.api.tokens import Tokens
 from shardmill.jobs.metrics import Metrics
@@ -38,7 +40,8 @@ class Policy:
         self._tokens = tokens
         self._hosts = None if allowed_hosts is None else set(map(host_name, allowed_hosts))
 
-    def refusal(self, method: str, path: str, headers: Headers) -> Response | None:
+    def refusal(self, scope: Scope) -> Response | None:
+        method, path, headers = scope["method"], scope["path"], Headers(scope=scope)
         # An orchestrator probes by an address that nobody knows beforehand.
         is_probe = path in _PROBES and bool(self._tokens)
         if not is_probe and not self._allows_host(headers.get("host", "")):
@@ -47,8 +50,10 @@ class Policy:
             )
         if method not in _READING and _is_from_another_origin(headers):
             return problem(403, "a web page on another origin may not change jobs")
-        if not self._tokens or not path.startswith(_PRIVATE_PATHS):
+        if not path.startswith(_PRIVATE_PATHS):
             return None
+        if not self._tokens:
+            return _refuse_other_accounts(scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")
         access = self._tokens.access_of(token.strip()) if scheme.lower() == "bearer" else None
         if access is None:
@@ -68,6 +73,19 @@ class Policy:
             return True
         name = host_name(header)
         return name is not None and (is_loopback(name) or name in self._hosts)
+
+
+def _refuse_other_accounts(scope: Scope) -> Response | None:
+    client, server = scope["client"], scope["server"]
+    account = account_of(client, server) if client and server else None
+    if account == os.geteuid():
+        return None
+    cause = "it cannot tell whose this call is" if account is None else "this call is another's"
+    return problem(
+        403,
+        f"without a token this daemon serves only its own account, and {cause}; "
+        "start it with SHARDMILL_TOKEN or --token-file, or start your own on another --port",
+    )
 
 
 def _is_from_another_origin(headers: Headers) -> bool:
@@ -98,7 +116,7 @@ class Guard:
                     message["headers"] = [*message["headers"], nosniff]
             await send(message)
 
-        refusal = self._policy.refusal(scope["method"], scope["path"], Headers(scope=scope))
+        refusal = self._policy.refusal(scope)
         method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
         if method == "HEAD":  # some probes use it; uvicorn leaves the body out
             scope = {**scope, "method": "GET"}

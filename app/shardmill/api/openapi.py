@@ -16,7 +16,7 @@ _SCHEMAS = "#/components/schemas/{model}"
 _REFUSALS = {
     "400": "The Host header is not allowed, or the body is not JSON.",
     "401": "The token is missing or wrong.",
-    "403": "The token is read-only, the origin is foreign, or a location is outside the roots.",
+    "403": "A read-only token, another account or origin, or a location outside the roots.",
     "404": "There is no such job.",
     "408": "The body did not arrive in time.",
     "409": "The job's state does not allow this, or another job has its destination.",
@@ -72,9 +72,9 @@ def _complete(path: str, operation: dict[str, Any]) -> None:
     statuses = {*responses, "400"}
     if path.startswith(("/v1", "/metrics")):
         operation["security"] = [{"token": []}]
-        statuses |= {"401"}
+        statuses |= {"401", "403"}
     if path.startswith("/v1"):
-        statuses |= {"403", "503"}
+        statuses |= {"503"}
     for status in statuses & set(_REFUSALS):
         schema = {"$ref": _SCHEMAS.format(model="Problem")}
         responses[status] = {

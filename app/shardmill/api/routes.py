@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, HTTPException, Path, Query, Request, Response
@@ -22,7 +23,7 @@ LONGEST_WAIT_SECONDS = 300
 LARGEST_PAGE = 500
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _BODY_SECONDS = 30
-_READY_SECONDS = 3
+_COUNT_SECONDS = 3
 
 if TYPE_CHECKING:
     Kind = str
@@ -215,13 +216,11 @@ async def check_health() -> Response:
 
 @router.get("/readyz", response_model=Health, responses=_refusals(503), tags=["operations"])
 async def check_readiness(request: Request) -> Response:
-    """Answers 200 while the daemon can take jobs: its database answers and it is not stopping."""
+    """Answers 200 while the daemon can take jobs: it can store one, and is not stopping."""
     service = _service(request)
     if service.is_stopping:
         return problem(503, "the daemon is stopping")
-    try:
-        await asyncio.wait_for(service.store.check(), _READY_SECONDS)
-    except (StoreUnavailableError, TimeoutError):
+    if not await service.readiness.is_ready():
         # This route needs no token, so it does not say where the database is.
         return problem(503, "the job database is unavailable; the daemon's log says why")
     return await check_health()
@@ -236,8 +235,8 @@ async def check_readiness(request: Request) -> Response:
 async def read_metrics(request: Request) -> Response:
     """Metrics in Prometheus's text format."""
     service = _service(request)
-    try:
-        counts = await asyncio.wait_for(service.store.counts(), _READY_SECONDS)
-    except (StoreUnavailableError, TimeoutError):
-        counts = None
+    counts = None
+    if await service.readiness.is_ready():
+        with suppress(StoreUnavailableError, TimeoutError):
+            counts = await asyncio.wait_for(service.store.counts(), _COUNT_SECONDS)
     return Response(service.metrics.render(counts), media_type=_PROMETHEUS_TEXT)

@@ -14,6 +14,15 @@ Access = Literal["read-only", "read-write"]
 
 _TOKEN = re.compile(r"[!-~]+")
 _LARGEST_FILE = 1 << 20
+# Anyone could guess these: a word for the access, a heading, or a variable that was not filled in.
+_SLIP = re.compile(
+    r"\W*(read.?(only|write)|r[ow]|read|write|none|null|undefined)\W*"
+    r"|\[.*\]|.*:|<.*>|\{.*\}|[\"']?\$([{(]\w+[)}]|(?-i:[A-Z_][A-Z0-9_]*))[\"']?|[-=*_\"']+",
+    re.IGNORECASE,
+)
+_NOT_A_TOKEN = "a word such as read-only, a heading or a variable's name cannot be a token"
+_SAYS_READ_ONLY = re.compile(r"read[-_]?only\W*$|^\W*read[-_]?only[:=,;]", re.IGNORECASE)
+_READ_ONLY_REMARK = re.compile(r"#\W*read.?only( tokens?)?\W*$", re.IGNORECASE)
 
 
 class Tokens:
@@ -25,6 +34,8 @@ class Tokens:
         grants += _read_file(file) if file else ()
         if not all(_TOKEN.fullmatch(token) for token, _ in grants):
             raise UsageError("a token must be printable ASCII, without spaces, and not empty")
+        if any(_SLIP.fullmatch(token) for token, _ in grants):
+            raise UsageError(f"{_NOT_A_TOKEN}; make one with `openssl rand -hex 32`")
         if len(set(grants)) != len(dict(grants)):
             raise UsageError("one token is given as both read-only and read-write")
         self.secrets = [token for token, _ in grants]
@@ -57,14 +68,24 @@ def _read_file(path: str) -> list[tuple[str, Access]]:
 
 
 def _parse(path: str, text: str) -> Iterator[tuple[str, Access]]:
+    is_under_remark = False
     for number, line in enumerate(text.splitlines(), 1):
         words = re.sub(r"(^|\s)#.*", "", line).split()
+        has_remark = _READ_ONLY_REMARK.search(line) is not None
         if not words:
+            is_under_remark = has_remark if line.strip() else is_under_remark
             continue
         token, *access = words
         if not _TOKEN.fullmatch(token) or access not in ([], ["read-only"], ["read-write"]):
             raise UsageError(
                 f"{path}, line {number}: write a token of printable ASCII, "
                 "then read-only or read-write"
+            )
+        if _SLIP.fullmatch(token):
+            raise UsageError(f"{path}, line {number}: {_NOT_A_TOKEN}; write `TOKEN read-only`")
+        if not access and (has_remark or is_under_remark or _SAYS_READ_ONLY.search(token)):
+            raise UsageError(
+                f"{path}, line {number}: this token seems meant to be read-only, and would not "
+                "be; write a space after it, then read-only or read-write"
             )
         yield token, "read-only" if access == ["read-only"] else "read-write"

@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from shardmill.jobs.leases import MOST_CRASHES, Leases
-from shardmill.jobs.logs import current_job, log, redact
+from shardmill.jobs.logs import current_job, log
 from shardmill.jobs.record import LiveFields, Record, failure, job_error, plain
 from shardmill.jobs.refusals import StoreUnavailableError
+from shardmill.jobs.secrets import redact
 from shardmill.jobs.submission import load_request
 from shardmill_workers.engines.base import Engine
 from shardmill_workers.errors import ShardmillError
@@ -23,6 +24,7 @@ _CRASHED = (
     f"the daemon died {MOST_CRASHES} times while it ran this job, which got no further; see its "
     "log, and if memory ran out, give it more or fewer --workers; then retry the job"
 )
+_DAMAGED = "the job's stored request is damaged; delete the job, and submit it again"
 
 
 class Attempt:
@@ -49,7 +51,10 @@ class Attempt:
 
     def _columns(self) -> Record:
         # An attempt that only cleans up leaves the progress as the last one saved it.
-        return self.live.read() if self._has_run else {}
+        if not self._has_run:
+            return {}
+        columns = self.live.read()
+        return {**columns, "warnings": list(map(redact, columns["warnings"]))}
 
     def cancel(self) -> None:
         self.claim["cancel_requested"] = True
@@ -107,6 +112,8 @@ class Attempt:
             ending = {"state": "cancelled"}
         elif claim["crashes"] >= MOST_CRASHES:
             ending = {"state": "failed", "error": job_error("daemon-crashed", _CRASHED)}
+        elif "request" in claim.get("damaged", ()):
+            return {"state": "failed", "error": job_error("damaged-file", _DAMAGED)}
         elif self.is_stopping:
             return None
         else:
@@ -144,7 +151,8 @@ class Attempt:
             await runner.discard_job(request, self._engine, self._control)
         except Exception as error:
             expected = isinstance(error, ShardmillError)
-            log.warning("its partial output could not be removed: %s", error, exc_info=not expected)
+            cause = redact(str(error))
+            log.warning("its partial output could not be removed: %s", cause, exc_info=not expected)
 
     async def _is_owner(self) -> bool:
         return await self._confirm()

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
 
 from shardmill.jobs.refusals import ForbiddenError
 from shardmill.jobs.submission import invalid
@@ -16,9 +18,17 @@ _LONGEST_LOCATION = 4096  # PATH_MAX
 class Confinement:
     """This gives an early answer. Storage checks the roots again whenever it opens a file."""
 
-    def __init__(self, roots: Iterable[str], own_files: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        roots: Iterable[str],
+        state_files: Iterable[str] = (),
+        secret_files: Iterable[str] = (),
+    ) -> None:
         self.roots = tuple(locations.resolve(locations.normalize(root, "--root")) for root in roots)
-        self._own_files = tuple(map(os.path.realpath, own_files))
+        secrets = tuple(map(os.path.realpath, secret_files))
+        self._own_files = (*map(os.path.realpath, state_files), *secrets)
+        # A source that is, or matches, one of these would bring a secret into an output.
+        self._around_secrets = {str(place) for s in secrets for place in (s, *Path(s).parents)}
         for root in self.roots:
             if not locations.is_url(root) and not os.path.isdir(root):
                 raise UsageError(f"--root {root} is not a folder")
@@ -43,7 +53,10 @@ class Confinement:
                 except StorageError as error:
                     raise ForbiddenError(str(error), [(field, str(error))]) from None
                 resolved = locations.resolve(location)
-                if any(locations.is_within(resolved, own) for own in self._own_files):
+                if any(locations.is_within(resolved, own) for own in self._own_files) or (
+                    field == "source"
+                    and any(_matches(place, resolved) for place in self._around_secrets)
+                ):
                     raise _own_file(location, field)
         output = request.output_location()
         if output is None:
@@ -51,6 +64,13 @@ class Confinement:
         if any(locations.overlap(output, own) for own in self._own_files):
             raise _own_file(output, "destination")
         return request, locations.resolve(output)
+
+
+def _matches(path: str, pattern: str) -> bool:
+    names, wanted = path.split("/"), pattern.split("/")
+    if "**" in wanted:
+        return fnmatchcase(path, pattern.replace("**/", "*"))
+    return path == pattern or (len(names) == len(wanted) and all(map(fnmatchcase, names, wanted)))
 
 
 def _own_file(location: str, field: str) -> ForbiddenError:

@@ -1,31 +1,35 @@
-"""Connections to SQLite or PostgreSQL, and all that differs between the two."""
+"""Statements and transactions on SQLite or PostgreSQL, which modules of those names open."""
 
 import asyncio
-import json
-import os
 import sqlite3
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import quote
 
-import msgspec
 import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
+from shardmill.jobs.damage import decode
 from shardmill.jobs.record import Record
 from shardmill.jobs.refusals import StoreUnavailableError
-from shardmill.jobs.state_folder import SqliteFile
-from shardmill_workers.errors import ShardmillError, UsageError
+from shardmill.jobs.secrets import redact
+from shardmill_workers.errors import ShardmillError
 
 _DATABASE_ERRORS = (sa.exc.DBAPIError, sa.exc.TimeoutError, sqlite3.Error, OSError)
-_READERS = 8  # so that reads which wait for a busy disk do not hold up the others
+READERS = 8  # so that reads which wait for a busy disk do not hold up the others
+EVERY_ENGINE: dict[str, Any] = {
+    "isolation_level": "AUTOCOMMIT",
+    "json_deserializer": decode,
+    "max_overflow": 0,
+    "hide_parameters": True,
+}
+_POSTGRES_SECONDS = 60
 
 # The time-out frees the lock of a daemon that stalls while it holds it.
 _TAKE_POSTGRES_LOCK = (
@@ -41,14 +45,15 @@ class Database:
         self,
         engine: AsyncEngine,
         name: str,
-        driver_errors: tuple[type[Exception], ...] = (),
         reader: sa.Engine | None = None,
+        is_in_place: Callable[[], bool] = lambda: True,
     ) -> None:
         self._engine = engine
         self._reader = reader
         # Not the loop's own threads, which jobs may fill with slow calls to a file system.
-        self._reader_threads = ThreadPoolExecutor(_READERS, "database")
-        self._errors: tuple[type[Exception], ...] = (*_DATABASE_ERRORS, *driver_errors)
+        self._reader_threads = ThreadPoolExecutor(READERS, "database")
+        self._is_in_place = is_in_place
+        self._is_lost = False
         self.name = name
         """Holds no credentials."""
         self.is_shared = engine.dialect.name == "postgresql"
@@ -59,6 +64,7 @@ class Database:
             else "((julianday('now') - 2440587.5) * 86400)",
             sa.Double,
         )
+        self._patience: float | None = None  # a migration may take long
         # SQLite's writers would otherwise queue by sleeping and trying again.
         self._turn: AbstractAsyncContextManager[Any] = (
             nullcontext() if self.is_shared else asyncio.Lock()
@@ -75,6 +81,7 @@ class Database:
         except BaseException:
             await self.__aexit__()
             raise
+        self._patience = _POSTGRES_SECONDS if self.is_shared else None
         return self
 
     async def __aexit__(self, *error: object) -> None:
@@ -95,27 +102,41 @@ class Database:
             with reader.connect() as connection:
                 return run(connection)
 
-        if self._reader is None:
+        # The writer still has a deleted file open, so the jobs in it can be followed to their end.
+        if self._reader is None or self._is_lost:
             async with self.reading() as connection:
                 return await connection.run_sync(run)
         with self._explained():
             loop = asyncio.get_running_loop()
             return await loop.run_in_executor(self._reader_threads, connect_and_run, self._reader)
 
+    async def require_lasting(self) -> None:
+        """Raise if the next start would not find what is written now."""
+        loop = asyncio.get_running_loop()
+        self._is_lost = not await loop.run_in_executor(self._reader_threads, self._is_in_place)
+        if self._is_lost:
+            raise StoreUnavailableError(
+                f"the job database {self.name} was deleted or moved, so a new job would be "
+                "forgotten; restart the daemon, with a --state-dir that nothing cleans up"
+            )
+
     @asynccontextmanager
     async def reading(self) -> AsyncIterator[AsyncConnection]:
         with self._explained():
-            async with self._engine.connect() as connection:
+            # libpq has no time limit for an answer.
+            limit = asyncio.timeout(self._patience)
+            async with limit, self._engine.connect() as connection:
                 yield connection
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except self._errors as error:
+        except _DATABASE_ERRORS as error:
             cause = getattr(error, "orig", None) or error
+            said = redact(" ".join(str(cause).split())) or "no answer"
             raise StoreUnavailableError(
-                f"the job database {self.name} is unavailable: {str(cause) or 'no answer'}"
+                f"the job database {self.name} is unavailable: {said}"
             ) from error
 
     @asynccontextmanager
@@ -147,97 +168,3 @@ class Database:
                 "shardmill or another program wrote; upgrade shardmill, or use another database"
             )
         command.upgrade(config, "head")
-
-
-def _decode(text: str) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except msgspec.DecodeError:  # it takes no lone surrogate, which a file name may hold
-        return json.loads(text)
-
-
-_EVERY_ENGINE: dict[str, Any] = {
-    "isolation_level": "AUTOCOMMIT",
-    "json_deserializer": _decode,
-    "max_overflow": 0,
-}
-
-
-def sqlite_database(file: SqliteFile) -> Database:
-    if sqlite3.sqlite_version_info < (3, 35):
-        raise ShardmillError(
-            f"this Python has SQLite {sqlite3.sqlite_version}, and the daemon needs 3.35; "
-            "use a newer Python build, or PostgreSQL with --database-url"
-        )
-
-    def connect() -> Any:
-        import aiosqlite
-
-        # Unlike `nolock`, this VFS can take a file that was moved here out of WAL mode.
-        uri = f"file:{quote(os.fsencode(file.path))}{'' if file.has_locks else '?vfs=unix-none'}"
-        return aiosqlite.connect(uri, uri=True, timeout=30)
-
-    engine = create_async_engine(
-        "sqlite+aiosqlite://",
-        async_creator=connect,
-        poolclass=sa.AsyncAdaptedQueuePool,
-        pool_size=1,
-        **_EVERY_ENGINE,
-    )
-
-    @sa.event.listens_for(engine.sync_engine, "connect")
-    def configure(connection: Any, _record: object) -> None:
-        cursor = connection.cursor()
-        # For a new file. A page of jobs then takes 4 reads from the disk, not 25.
-        cursor.execute("PRAGMA page_size = 32768")
-        if not file.has_locks:  # which needs no shared memory
-            cursor.execute("PRAGMA locking_mode = EXCLUSIVE")
-        cursor.execute(f"PRAGMA journal_mode = {'WAL' if file.wal else 'DELETE'}")
-        cursor.execute("PRAGMA synchronous = FULL")
-        cursor.close()
-
-    if not file.wal:  # a reader and the writer would shut each other out
-        return Database(engine, file.path)
-    reader = sa.create_engine(
-        "sqlite://",
-        creator=lambda: sqlite3.connect(file.path, timeout=30, check_same_thread=False),
-        poolclass=sa.QueuePool,
-        pool_size=_READERS,
-        **_EVERY_ENGINE,
-    )
-    return Database(engine, file.path, reader=reader)
-
-
-def postgres_database(url: str) -> Database:
-    """Takes libpq's URLs, `sslmode` and the `PG*` variables included."""
-    import asyncpg  # type: ignore[import-untyped]
-
-    scheme, _, rest = url.partition("://")
-    dsn = f"postgresql://{rest}"
-    try:
-        parsed = sa.make_url(dsn)
-    except (ValueError, sa.exc.ArgumentError):
-        parsed = None
-    # Not echoed, and a second "@" is refused: a part of the password would pass for the host.
-    if not parsed or scheme.split("+")[0] not in ("postgresql", "postgres") or rest.count("@") > 1:
-        raise UsageError(
-            "--database-url must look like postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with "
-            "special characters percent-encoded; for SQLite, give --state-dir instead"
-        )
-
-    async def connect() -> Any:
-        try:
-            return await asyncpg.connect(dsn, timeout=5, command_timeout=60)
-        except ValueError:
-            raise UsageError("--database-url has a wrong port or option") from None
-
-    engine = create_async_engine(
-        "postgresql+asyncpg://",
-        async_creator=connect,
-        pool_size=10,
-        pool_timeout=10,
-        pool_pre_ping=True,
-        **_EVERY_ENGINE,
-    )
-    name = f"{parsed.host or 'localhost'}:{parsed.port or 5432}/{parsed.database or ''}"
-    return Database(engine, name, (asyncpg.PostgresError, asyncpg.InterfaceError))

@@ -2,30 +2,22 @@
 
 import json
 import logging
-import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from shardmill._printable import printable
 from shardmill.jobs.refusals import StoreUnavailableError
+from shardmill.jobs.secrets import HIDDEN, redact
 
 log = logging.getLogger("shardmill")
 current_job: ContextVar[str | None] = ContextVar("current_job", default=None)
 
-_SECRET_NAME = re.compile(r"SECRET|PASSWORD|CONNECTION_STRING|DATABASE_URL|_(TOKEN|KEY|KEY_ID)$")
-_SHORTEST_SECRET = 8  # a shorter one would match ordinary words
-
-
-def redact(text: str, secrets: Iterable[str] = ()) -> str:
-    """Hide the environment's credentials in text that no one has vetted, such as a traceback."""
-    from_environment = (value for name, value in os.environ.items() if _SECRET_NAME.search(name))
-    for secret in (*secrets, *from_environment):
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "[redacted]")
-    return text
+_PLAIN_PATH = re.compile(r"[\w/.-]*", re.ASCII)
+_VALUE = re.compile(r"^([a-z_]+=)?.*")
+_PLAIN_PARAMETER = re.compile(r"(wait|state|kind|limit|cursor|parent)=([\w.,]|%2C){0,50}", re.ASCII)
 
 
 @contextmanager
@@ -40,18 +32,17 @@ def surviving(chore: str) -> Iterator[None]:
 
 
 class _Formatter(logging.Formatter):
-    def __init__(self, as_json: bool, secrets: Iterable[str]) -> None:
+    def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
-        self._secrets = tuple(secrets)
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         job_id = getattr(record, "job_id", None) or current_job.get()
         message = record.getMessage()
         if record.name != log.name:
-            message = redact(message, self._secrets)
-        trace = record.exc_info and redact(self.formatException(record.exc_info), self._secrets)
+            message = redact(message)
+        trace = record.exc_info and redact(self.formatException(record.exc_info))
         if self._as_json:
             entry = {
                 "time": time,
@@ -67,10 +58,27 @@ class _Formatter(logging.Formatter):
         return "\n    ".join(map(printable, lines))
 
 
-def configure_logs(level: str, as_json: bool, access: bool, secrets: Iterable[str]) -> None:
+def _hide_what_callers_wrote(record: logging.LogRecord) -> bool:
+    """People paste signed URLs and tokens into paths and queries, so only known parts stay."""
+    if isinstance(record.args, tuple):
+        client, method, target, *rest = record.args
+        path, mark, query = str(target).partition("?")
+        is_plain = _PLAIN_PATH.fullmatch(path)
+        parts = [
+            part if _PLAIN_PARAMETER.fullmatch(part) else _VALUE.sub(rf"\1{HIDDEN}", part)
+            for part in query.split("&")
+            if part
+        ]
+        record.args = (client, method, path + mark + "&".join(parts) if is_plain else HIDDEN, *rest)
+    return True
+
+
+def configure_logs(level: str, as_json: bool, access: bool) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(as_json, secrets))
+    handler.setFormatter(_Formatter(as_json))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     log.setLevel(level.upper())
-    logging.getLogger("uvicorn.access").setLevel(logging.INFO if access else logging.WARNING)
+    requests = logging.getLogger("uvicorn.access")
+    requests.setLevel(logging.INFO if access else logging.WARNING)
+    requests.addFilter(_hide_what_callers_wrote)

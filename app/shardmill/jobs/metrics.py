@@ -21,7 +21,7 @@ class Metrics:
         ProcessCollector(registry=self._registry)
         ours: dict[str, Any] = {"namespace": "shardmill", "registry": self._registry}
         self._jobs = Gauge("jobs", "Stored jobs, of all daemons.", ["state"], **ours)
-        self._database_up = Gauge("database_up", "Whether the job database answers.", **ours)
+        self._database_up = Gauge("database_up", "Whether a job can be stored.", **ours)
         self._finished = Counter("jobs_finished", "Jobs that ended.", ["kind", "state"], **ours)
         self._seconds = Histogram(
             "job_duration_seconds",

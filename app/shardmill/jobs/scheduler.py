@@ -8,9 +8,9 @@ from contextlib import suppress
 from shardmill.jobs.attempt import Attempt
 from shardmill.jobs.leases import SUSPECT_CRASHES, Leases
 from shardmill.jobs.logs import log, surviving
+from shardmill.jobs.long_polls import LongPolls
 from shardmill.jobs.metrics import Metrics
 from shardmill.jobs.refusals import StoreUnavailableError
-from shardmill.jobs.watch import Watch
 from shardmill_workers.concurrency import cancel_and_wait
 from shardmill_workers.engines.base import Engine
 
@@ -29,14 +29,14 @@ class Scheduler:
         engine: Engine,
         roots: tuple[str, ...],
         slots: int,
-        watch: Watch,
+        polls: LongPolls,
         metrics: Metrics,
     ) -> None:
         self._leases = leases
         self._engine = engine
         self._roots = roots
         self._slots = slots
-        self._watch = watch
+        self._polls = polls
         self._metrics = metrics
         # Other daemons see progress, new jobs and cancels only through the database.
         self._tick_seconds = min(0.25 if leases.is_shared else 1.0, leases.seconds / 4)
@@ -138,7 +138,7 @@ class Scheduler:
         job_id = attempt.claim["id"]
         self.running[job_id] = attempt
         self._tasks[attempt] = asyncio.create_task(self._see_through(attempt))
-        self._watch.notify(job_id)
+        self._polls.notify(job_id)
         if self._stopping:
             attempt.suspend()
 
@@ -158,7 +158,7 @@ class Scheduler:
             del self._tasks[attempt]
             if self.running.get(job_id) is attempt:
                 del self.running[job_id]
-            self._watch.notify(job_id)
+            self._polls.notify(job_id)
             self.wake()
 
     async def _look_at_attempts(self) -> None:

@@ -10,7 +10,9 @@ from contextlib import suppress
 
 from shardmill.jobs.confinement import Confinement
 from shardmill.jobs.logs import log, surviving
+from shardmill.jobs.long_polls import LongPolls
 from shardmill.jobs.metrics import Metrics
+from shardmill.jobs.readiness import Readiness
 from shardmill.jobs.record import ACTIVE, Record, new_record, request_fields
 from shardmill.jobs.refusals import (
     BusyError,
@@ -20,11 +22,10 @@ from shardmill.jobs.refusals import (
 )
 from shardmill.jobs.scheduler import Scheduler
 from shardmill.jobs.store import JobStore
-from shardmill.jobs.submission import load_request, parse_submission
-from shardmill.jobs.watch import Watch
+from shardmill.jobs.submission import load_request, parse_submission, refuse_credentials
 
 _ID = re.compile(r"[0-9a-f]{32}")
-_WATCH_SECONDS = 0.2
+_SWEEP_SECONDS = 0.2
 _CANCEL_SECONDS = 2.0
 
 
@@ -49,24 +50,31 @@ class JobService:
         store: JobStore,
         scheduler: Scheduler,
         confinement: Confinement,
-        watch: Watch,
+        polls: LongPolls,
         metrics: Metrics,
     ) -> None:
         self.store = store
         self.metrics = metrics
+        self.readiness = Readiness(store)
         self.is_stopping = False
         self._scheduler = scheduler
         self._confinement = confinement
-        self._watch = watch
-        metrics.waiting_polls.set_function(lambda: watch.waiting)
+        self._polls = polls
+        metrics.waiting_polls.set_function(lambda: polls.waiting)
 
     async def submit(self, body: bytes, key: str | None) -> tuple[Record, bool]:
         """Return the job, and whether it is new."""
         asked, priority = parse_submission(body)
+        refuse_credentials(request_fields(asked))
         request, output = await asyncio.to_thread(self._confinement.admit, asked)
         record = new_record(uuid.uuid4().hex, request_fields(request), priority)
-        record, is_new = await self.store.add(record, output, key)
+        try:
+            record, is_new = await self.store.add(record, output, key)
+        except StoreUnavailableError as error:
+            self.readiness.note(error)
+            raise
         if is_new:
+            self.readiness.note(None)
             log.info("queued %s", record["kind"], extra={"job_id": record["id"]})
             self._scheduler.wake()
         return self._freshen(record), is_new
@@ -98,10 +106,10 @@ class JobService:
         record = await self.get(job_id)
         if seconds <= 0 or is_news(record) or self.is_stopping:
             return record
-        with self._watch.follow(job_id, is_news) as poll, suppress(TimeoutError):
+        with self._polls.follow(job_id, is_news) as poll, suppress(TimeoutError):
             # It may have changed while it was read.
             if job_id not in self._scheduler.running:
-                self._watch.notify(job_id)
+                self._polls.notify(job_id)
             async with asyncio.timeout(seconds):
                 if news := await poll.answer:
                     return news
@@ -126,7 +134,10 @@ class JobService:
         return await self.get(job_id)
 
     async def retry(self, job_id: str) -> Record:
-        request = load_request((await self.get(job_id))["request"])
+        record = await self.get(job_id)
+        if "request" in record.get("damaged", ()):
+            raise ConflictError(f"the stored request of job {job_id} is damaged; submit it again")
+        request = load_request(record["request"])
         _, output = await asyncio.to_thread(self._confinement.admit, request)
         record = await self.store.retry(job_id, output)
         log.info("queued again", extra={"job_id": job_id})
@@ -137,37 +148,37 @@ class JobService:
         await self.get(job_id)
         await self.store.delete(job_id)
         log.info("deleted", extra={"job_id": job_id})
-        self._watch.notify(job_id)
+        self._polls.notify(job_id)
 
     def _announce(self, job_id: str) -> None:
-        self._watch.notify(job_id)
+        self._polls.notify(job_id)
         self._scheduler.wake()
 
     def stop_waiting(self) -> None:
         self.is_stopping = True
-        for polls in self._watch.polls.values():
+        for polls in self._polls.by_job.values():
             for poll in polls:
                 poll.offer(None)
 
-    async def watch_forever(self) -> None:
+    async def answer_polls_forever(self) -> None:
         """Answer long polls. A job is read once for them all, and only if it may have changed."""
         seen: dict[str, int] = {}
         sweep_at = 0.0
         while True:
-            changed = await self._watch.changes(max(sweep_at - time.monotonic(), 0))
-            with surviving("watching jobs"):
+            changed = await self._polls.changes(max(sweep_at - time.monotonic(), 0))
+            with surviving("answering long polls"):
                 if time.monotonic() >= sweep_at:
-                    sweep_at = time.monotonic() + _WATCH_SECONDS
-                    watched, before, seen = set(self._watch.polls), seen, {}
-                    if elsewhere := watched - self._scheduler.running.keys():
+                    sweep_at = time.monotonic() + _SWEEP_SECONDS
+                    polled, before, seen = set(self._polls.by_job), seen, {}
+                    if elsewhere := polled - self._scheduler.running.keys():
                         seen = await self.store.revisions(elsewhere)
-                    changed |= {each for each in watched if seen.get(each, -1) != before.get(each)}
+                    changed |= {each for each in polled if seen.get(each, -1) != before.get(each)}
                 for job_id in changed:
                     await self._answer_polls(job_id)
 
     async def _answer_polls(self, job_id: str) -> None:
         # Not those that come during the read: they may have seen something newer.
-        if polls := list(self._watch.polls.get(job_id, ())):
+        if polls := list(self._polls.by_job.get(job_id, ())):
             try:
                 record = await self.get(job_id)
             except (NoSuchJobError, StoreUnavailableError):

@@ -29,6 +29,20 @@ class SqliteFile:
     has_locks: bool
 
 
+def _make_private(folder: str) -> None:
+    """The files, since a folder that was there may have other uses."""
+    if not os.path.isdir(folder):
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        Path(folder, ".gitignore").write_text("*\n")  # by default it is in the working folder
+    for name in (_LOCK, _DATABASE):  # SQLite gives its other files the database's mode
+        with suppress(FileExistsError):
+            Path(folder, name).touch(0o600, exist_ok=False)
+    for path in state_files(folder):
+        with suppress(FileNotFoundError):
+            if os.stat(path).st_mode & 0o077:
+                os.chmod(path, 0o600)
+
+
 def state_files(folder: str) -> list[str]:
     names = (_LOCK, *(_DATABASE + suffix for suffix in ("", "-wal", "-shm", "-journal")))
     return [os.path.join(folder, name) for name in names]
@@ -57,7 +71,7 @@ def hold_state_folder(folder: str) -> Iterator[SqliteFile]:
         )
     lock, database = Path(folder, _LOCK), os.path.join(folder, _DATABASE)
     with explained("write", folder):
-        os.makedirs(folder, mode=0o700, exist_ok=True)
+        _make_private(folder)
         handle = lock.open("a")
     with handle:
         try:

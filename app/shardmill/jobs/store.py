@@ -1,6 +1,7 @@
 """What users do to stored jobs: add, read, cancel, retry and delete them."""
 
 import os
+import uuid
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from urllib.parse import quote
@@ -8,8 +9,9 @@ from urllib.parse import quote
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from shardmill.jobs.damage import salvaged
 from shardmill.jobs.database import Database
-from shardmill.jobs.record import ACTIVE, SUMMARY_COLUMNS, Record, not_started
+from shardmill.jobs.record import ACTIVE, SUMMARY_COLUMNS, Record, new_record, not_started
 from shardmill.jobs.refusals import BusyError, ConflictError, InvalidError, NoSuchJobError
 from shardmill.jobs.tables import jobs
 
@@ -24,7 +26,7 @@ def change(*conditions: sa.ColumnElement[bool]) -> sa.Update:
 
 async def first(connection: AsyncConnection, statement: sa.Executable) -> Record | None:
     row = (await connection.execute(statement)).mappings().first()
-    return None if row is None else dict(row)
+    return None if row is None else salvaged(dict(row))
 
 
 @lru_cache(maxsize=64)  # building a query costs more than running it
@@ -65,7 +67,16 @@ class JobStore:
             await connection.execute(sa.insert(jobs), values)
         return record, True
 
+    async def rehearse(self) -> None:
+        """Store a job, and delete it before anyone sees it. This fails as a submission would."""
+        record = new_record(uuid.uuid4().hex, {"kind": "rehearsal"}, 0)
+        async with self._database.exclusive() as connection:
+            await self._database.require_lasting()
+            await connection.execute(sa.insert(jobs), record)
+            await connection.execute(sa.delete(jobs).where(jobs.c.id == record["id"]))
+
     async def _admit(self, connection: AsyncConnection, output: str | None) -> None:
+        await self._database.require_lasting()
         if key := _output_key(output):
             rival = await connection.scalar(
                 sa.select(jobs.c.id)
@@ -88,7 +99,7 @@ class JobStore:
 
     async def get(self, job_id: str) -> Record:
         if found := await self._database.fetch(_BY_ID, job_id=job_id):
-            return found[0]
+            return salvaged(found[0])
         raise NoSuchJobError(job_id)
 
     async def page(
@@ -97,7 +108,7 @@ class JobStore:
         """The newest jobs whose `seq` is below `before`, without their large columns."""
         query = _page_query(frozenset(states), frozenset(kinds))
         before = _NEWEST if before is None else before
-        return await self._database.fetch(query, before=before, limit=limit)
+        return list(map(salvaged, await self._database.fetch(query, before=before, limit=limit)))
 
     async def revisions(self, job_ids: Collection[str]) -> dict[str, int]:
         query = sa.select(jobs.c.id, jobs.c.revision).where(jobs.c.id.in_(job_ids))

@@ -11,6 +11,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from shardmill.jobs.refusals import InvalidError, MalformedError
+from shardmill.jobs.secrets import has_credential
 from shardmill_workers import kinds
 from shardmill_workers.errors import UsageError
 from shardmill_workers.pipeline.request import JobRequest, option
@@ -53,6 +54,17 @@ def parse_submission(body: bytes | str) -> tuple[JobRequest, int]:
     fields = dataclasses.fields(request_type)
     request = request_type(**{field.name: getattr(submission, field.name) for field in fields})
     return request, submission.priority
+
+
+def refuse_credentials(fields: Mapping[str, Any]) -> None:
+    """In any field, since a URL that has lost its scheme, or gained a space, passes for a path."""
+    for field, value in fields.items():
+        if has_credential(json.dumps(value)):
+            detail = (
+                f"{field} holds a signature, a token or a password, which the job's record would "
+                "keep; leave it out: credentials come from the daemon's environment"
+            )
+            raise InvalidError(detail, [(field, detail)])
 
 
 def load_request(stored: Mapping[str, Any]) -> JobRequest:

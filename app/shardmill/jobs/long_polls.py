@@ -20,12 +20,12 @@ class Poll:
             self.answer.set_result(record)
 
 
-class Watch:
+class LongPolls:
     def __init__(self, most_waiting: int) -> None:
         self._most_waiting = most_waiting
         self._noted: set[str] = set()
         self._woken = asyncio.Event()
-        self.polls: dict[str, set[Poll]] = {}
+        self.by_job: dict[str, set[Poll]] = {}
         self.waiting = 0
 
     @contextmanager
@@ -36,7 +36,7 @@ class Watch:
                 "or without `wait`"
             )
         poll = Poll(is_news, asyncio.get_running_loop().create_future())
-        polls = self.polls.setdefault(job_id, set())
+        polls = self.by_job.setdefault(job_id, set())
         polls.add(poll)
         self.waiting += 1
         try:
@@ -45,11 +45,11 @@ class Watch:
             self.waiting -= 1
             polls.remove(poll)
             if not polls:
-                del self.polls[job_id]
+                del self.by_job[job_id]
 
     def notify(self, job_id: str) -> None:
         """Say that a job has just changed."""
-        if job_id in self.polls:
+        if job_id in self.by_job:
             self._noted.add(job_id)
             self._woken.set()
 
