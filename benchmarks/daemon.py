@@ -23,6 +23,7 @@ import sqlalchemy as sa
 
 from benchmarks.convert_support.trained import gpt2
 from benchmarks.harness import markdown_table, scratch_folder
+from shardmill.jobs.outbox import Outbox
 from shardmill.jobs.sqlite import sqlite_database
 from shardmill.jobs.state_folder import hold_state_folder
 from shardmill.jobs.store import JobStore
@@ -51,7 +52,7 @@ async def store_copies(state: Path, job_id: str) -> list[str]:
     ids = [uuid.UUID(int=chance.getrandbits(128)).hex for _ in range(STORED_JOBS)]
     with hold_state_folder(str(state)) as file:
         async with sqlite_database(file) as database:
-            row = await JobStore(database, 1).get(job_id)
+            row = await JobStore(database, Outbox(database), 1).get(job_id)
             del row["seq"]
             copies = [
                 {

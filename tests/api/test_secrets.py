@@ -45,6 +45,7 @@ def test_a_pasted_credential_is_refused_unsaid(daemon, field, value):
 def test_the_access_log_keeps_only_what_it_knows(daemon):
     for target in (f"?source={SIGNED}", f"?{SECRET}", f"/az:%2F%2Fruns%3Fkey={SECRET}"):
         daemon.http.get(f"/v1/jobs{target}")
+    assert SECRET not in daemon.http.get("/v1/jobs", params={"source": SIGNED}).text
     daemon.http.get(f"/v1/jobs?state=failed&limit=5&password={SECRET}")
     assert "GET /v1/jobs?state=failed&limit=5&password=[redacted] " in daemon.log
     assert not is_kept(daemon, SECRET)

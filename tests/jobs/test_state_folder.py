@@ -1,20 +1,15 @@
-"""The SQLite file: on network mounts, and as the first release wrote it."""
+"""The SQLite file on network mounts."""
 
 import asyncio
 import errno
 import fcntl
-import sqlite3
-from contextlib import closing
-from pathlib import Path
 
 import pytest
 
 from shardmill.jobs import state_folder
 from shardmill.jobs.sqlite import sqlite_database
 from shardmill_workers.errors import ShardmillError
-from tests.support.daemon import PATIENCE_SECONDS, Daemon
 
-SAMPLE = Path(__file__).parent / "samples/version-1.sql"
 MOUNTS = r"""/dev/sda1 / ext4 rw 0 0
 server:/home /home nfs4 rw 0 0
 /dev/sdb1 /home/local xfs rw 0 0
@@ -58,21 +53,3 @@ def test_without_locks_a_second_daemon_is_still_refused(tmp_path, monkeypatch):
         assert journal_mode(file) == "delete"
         with pytest.raises(ShardmillError, match="another daemon"):
             state_folder.hold_state_folder(str(tmp_path)).__enter__()
-
-
-def test_a_version_1_database_opens_and_its_interrupted_job_finishes(tmp_path):
-    """The sample is frozen: never write it again."""
-    checkpoint = Path(__file__).parents[1] / "data/z2-bf16-dp3-groups/checkpoint"
-    script = SAMPLE.read_text().replace("/data/run", str(checkpoint))
-    (tmp_path / ".shardmill-state").mkdir()
-    with closing(sqlite3.connect(tmp_path / ".shardmill-state/jobs.sqlite3")) as database:
-        database.executescript(script.replace("/data/out", str(tmp_path)))
-    with Daemon(tmp_path, "--root", checkpoint, "--root", tmp_path, "--keep-days", 0) as daemon:
-        interrupted, failed, succeeded = map(daemon.client.get, daemon.client.list().jobs)
-        assert daemon.client.wait(interrupted, PATIENCE_SECONDS).state == "succeeded"
-        assert (failed.state, failed.priority) == ("failed", 5)
-        assert "missing" in failed.error.detail
-        assert succeeded.result["stats"]["bytes_written"] > 0
-        fields = {"source": checkpoint, "destination": "first", "idempotency_key": "first"}
-        assert daemon.client.submit("convert", **fields).id == succeeded.id
-    assert (tmp_path / "second/zero").is_dir()

@@ -1,6 +1,7 @@
 """One suite for the job store, on SQLite (also without WAL and locks), PostgreSQL and PgBouncer."""
 
 import asyncio
+import random
 import uuid
 
 import pytest
@@ -8,15 +9,18 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
+from shardmill.jobs.finding import JobFilter
 from shardmill.jobs.leases import SUSPECT_CRASHES, Leases
+from shardmill.jobs.outbox import Outbox
 from shardmill.jobs.postgres import postgres_database
 from shardmill.jobs.record import new_record
 from shardmill.jobs.refusals import BusyError, ConflictError, InvalidError, NoSuchJobError
 from shardmill.jobs.sqlite import sqlite_database
 from shardmill.jobs.state_folder import SqliteFile
 from shardmill.jobs.store import JobStore
-from shardmill.jobs.tables import jobs, metadata
+from shardmill.jobs.tables import job_terms, jobs, metadata
 from shardmill_workers.errors import ShardmillError
+from shardmill_workers.storage import locations
 
 pytestmark = pytest.mark.anyio
 
@@ -43,15 +47,16 @@ async def database(connect):
 
 @pytest.fixture
 def store(database):
-    return JobStore(database, MOST_QUEUED)
+    return JobStore(database, Outbox(database), MOST_QUEUED)
 
 
 def leases(database, owner="a", seconds=600):
-    return Leases(database, owner, seconds, ["convert", "inspect"])
+    return Leases(database, Outbox(database), owner, seconds, ["convert", "inspect"])
 
 
-async def add(store, kind="convert", priority=0, output=None, key=None, **fields):
+async def add(store, kind="convert", priority=0, output=None, key=None, labels=None, **fields):
     record = new_record(uuid.uuid4().hex, {"kind": kind, **fields}, priority)
+    record["labels"] = labels or {}
     return (await store.add(record, output, key))[0]["id"]
 
 
@@ -73,9 +78,10 @@ async def test_a_newer_schema_is_refused(connect):
 async def test_any_text_outlasts_a_reopening(connect):
     text = "'; DROP TABLE jobs; -- \0 \udcff 日本語 %s :name"
     async with connect() as database:
-        job_id = await add(JobStore(database, 1), source=text, output="/" + text)
+        job_id = await add(JobStore(database, Outbox(database), 1), source=text, output="/" + text)
     async with connect() as database:
-        assert (await JobStore(database, 1).get(job_id))["request"]["source"] == text
+        store = JobStore(database, Outbox(database), 1)
+        assert (await store.get(job_id))["request"]["source"] == text
 
 
 async def test_claims_go_by_priority_then_age_and_skip_unknown_kinds(database, store):
@@ -157,7 +163,8 @@ async def test_the_queue_is_bounded_but_a_replay_still_answers(database, store):
 async def test_pages_neither_skip_nor_repeat_while_jobs_come_and_go(store):
     added = [await add(store, kind=("convert", "inspect")[n % 2]) for n in range(14)]
     seen, before = [], None
-    while page := await store.page(["queued", "running"], ["inspect"], before, 3):
+    wanted = JobFilter(frozenset(["queued", "running"]), frozenset(["inspect"]))
+    while page := await store.page(wanted, before, 3):
         seen += [record["id"] for record in page]
         before = page[-1]["seq"]
         await add(store, kind="inspect")
@@ -199,3 +206,55 @@ async def test_only_old_finished_jobs_expire(database, store):
         await store.delete("old-0")
     with pytest.raises(ConflictError, match="cancel it"):
         await store.delete(active)
+
+
+async def test_filters_agree_with_a_plain_reading_of_the_jobs(database, store):
+    chance, made = random.Random(0), {}
+    places = ["/a", "/a/b", "/a/b/c", "/a/bc", "/A", "s3://a", "s3://a/b", "/a/" + "日" * 4000]
+    for _ in range(30):
+        sources = chance.sample(places, chance.randint(1, 2))
+        labels = {name: chance.choice(["", "1", "1=2"]) for name in chance.sample("xyz", 2)}
+        source = sources if len(sources) > 1 else sources[0]
+        made[await add(store, source=source, labels=labels)] = sources, labels
+    for source in [None, "/", *places]:
+        for wanted in ([], ["x"], ["x="], ["x=1"], ["y=1=2"], ["x=1", "z"]):
+            expected = [
+                job_id
+                for job_id, (sources, labels) in reversed(made.items())
+                if (source is None or any(locations.is_within(each, source) for each in sources))
+                and {*wanted} <= {*labels, *(f"{name}={value}" for name, value in labels.items())}
+            ]
+            query, found, before = JobFilter(labels=frozenset(wanted), source=source), [], None
+            while page := await store.page(query, before, 16):
+                found, before = found + [record["id"] for record in page], page[-1]["seq"]
+            assert found == expected, query
+    for job_id in made:
+        await store.request_cancel(job_id)
+        await store.delete(job_id)
+    assert await database.fetch(sa.select(job_terms)) == []
+
+
+async def test_a_parent_lists_its_children_and_keeps_its_state_under_its_lease(database, store):
+    parent, child = await add(store), new_record(uuid.uuid4().hex, {"kind": "convert"}, 0)
+    await store.add(child | {"parent": parent}, None, None)
+    assert [job["id"] for job in await store.page(JobFilter(parent=parent), None, 9)] == [
+        child["id"]
+    ]
+    daemon = leases(database)
+    await daemon.release(await daemon.claim(), watch_state={"next": 2}, watch_steps=[{"step": 1}])
+    claim = await daemon.claim()
+    assert (claim["watch_state"], claim["watch_steps"]) == ({"next": 2}, [{"step": 1}])
+
+
+async def test_racing_daemons_take_each_notice_once_until_it_is_due_again(database):
+    outbox = Outbox(database, ["one", "other"])
+    store = JobStore(database, outbox, MOST_QUEUED)
+    ended = [await add(store) for _ in range(5)]
+    for job_id in ended * 2:
+        await store.request_cancel(job_id)
+    await store.delete(ended[0])
+    taken = await asyncio.gather(*(outbox.take("one", 600) for _ in range(9)))
+    assert sorted(notice["job_id"] for notice in taken if notice) == sorted(ended)
+    await outbox.hasten()
+    await outbox.remove(await outbox.take("one", 600))
+    assert (await outbox.expire(600), await outbox.count(), await outbox.expire(-1)) == (0, 9, 9)

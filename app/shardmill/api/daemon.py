@@ -24,6 +24,7 @@ from shardmill.jobs.leases import Leases
 from shardmill.jobs.logs import configure_logs, log
 from shardmill.jobs.long_polls import LongPolls
 from shardmill.jobs.metrics import Metrics
+from shardmill.jobs.outbox import Outbox
 from shardmill.jobs.postgres import postgres_database
 from shardmill.jobs.scheduler import Scheduler
 from shardmill.jobs.secrets import keep_secret
@@ -32,6 +33,7 @@ from shardmill.jobs.sqlite import sqlite_database
 from shardmill.jobs.state_folder import hold_state_folder, state_files
 from shardmill.jobs.store import JobStore
 from shardmill.jobs.submission import KINDS
+from shardmill.jobs.webhooks import Webhook
 from shardmill_workers import __version__
 from shardmill_workers.concurrency import cancel_and_wait
 from shardmill_workers.engines import create_engine
@@ -62,6 +64,7 @@ class _Daemon:
         secret_files = [*filter(None, (settings.token_file, settings.tls_key or settings.tls_cert))]
         own_files = filter(None, (*state, settings.tls_cert))
         self._confinement = Confinement(settings.root or [os.getcwd()], own_files, secret_files)
+        self._webhooks = [Webhook(url, settings.webhook_secret) for url in set(settings.webhook)]
         self._on_signal: Callable[[], object] = lambda: None
         _check_tls(settings)
         for name in settings.allowed_host:
@@ -122,21 +125,24 @@ class _Daemon:
             await parts.enter_async_context(database)
             # Holding this address proves that an earlier daemon of the same name is gone.
             owner = f"{socket.gethostname()}/{address}"
-            leases = Leases(database, owner, settings.lease_seconds, list(KINDS))
+            outbox = Outbox(database, (webhook.name for webhook in self._webhooks))
+            leases = Leases(database, outbox, owner, settings.lease_seconds, list(KINDS))
             polls, metrics, roots = (
                 LongPolls(settings.max_polls),
                 Metrics(),
                 self._confinement.roots,
             )
             scheduler = Scheduler(leases, engine, roots, settings.max_running, polls, metrics)
-            store = JobStore(database, settings.max_queued)
+            store = JobStore(database, outbox, settings.max_queued)
             service = JobService(store, scheduler, self._confinement, polls, metrics)
             server = self._server(service, is_loopback(host))
 
+            await outbox.hasten()
             await scheduler.start()
             stopping = asyncio.Event()
             self._on_signal = stopping.set
             chores = [asyncio.create_task(service.answer_polls_forever())]
+            chores += [asyncio.create_task(each.deliver_forever(outbox)) for each in self._webhooks]
             if settings.keep_days:
                 chores += [asyncio.create_task(service.expire_forever(settings.keep_days * 86_400))]
             parts.push_async_callback(cancel_and_wait, chores)

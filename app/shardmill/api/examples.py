@@ -30,6 +30,8 @@ JOB = {
     "kind": "convert",
     "state": "running",
     "priority": 0,
+    "labels": {"run": "gpt2"},
+    "parent": None,
     "request": {
         **REQUESTS["convert"],
         "source": f"/data/{_CHECKPOINT}",
@@ -51,6 +53,9 @@ JOB = {
     "created_at": "2026-01-05T09:30:00.000Z",
     "started_at": "2026-01-05T09:30:00.010Z",
     "finished_at": None,
+    "seconds_running": 1.05,
+    "bytes_read": 600_000_000,
+    "bytes_written": 600_000_000,
     "phases": [{"name": "plan", "seconds": 0.05}],
     "throughput": [{"seconds": 1.0, "phase": "copy", "unit": "bytes", "rate": 600_000_000.0}],
     "result": None,

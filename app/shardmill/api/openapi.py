@@ -19,7 +19,7 @@ _REFUSALS = {
     "403": "A read-only token, another account or origin, or a location outside the roots.",
     "404": "There is no such job.",
     "408": "The body did not arrive in time.",
-    "409": "The job's state does not allow this, or another job has its destination.",
+    "409": "The job's state forbids this, another has its destination, or a prefix fits several.",
     "413": "The body is too large.",
     "415": "The body's type is not application/json.",
     "422": "A field or parameter is wrong; `errors` names each.",

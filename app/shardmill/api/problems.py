@@ -11,6 +11,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from shardmill.api.list_query import ListQuery
 from shardmill.jobs import refusals
 from shardmill.jobs.record import plain
 
@@ -63,13 +64,19 @@ def problem(
     return answer(body, status, {**retry, **(headers or {})}, PROBLEM_JSON)
 
 
+def _about(fault: Mapping[str, Any]) -> str:
+    if fault["type"] == "extra_forbidden":
+        return f"not a parameter; use {', '.join(ListQuery.model_fields)}"
+    return str(fault["msg"])
+
+
 async def _explain(_request: Request, error: Exception) -> Response:
     if isinstance(error, refusals.Refusal):
         return problem(_STATUSES[type(error)], str(error), error.errors)
     if isinstance(error, HTTPException):
         return problem(error.status_code, error.detail, headers=error.headers)
     if isinstance(error, RequestValidationError):
-        faults = [(str(fault["loc"][1]), fault["msg"]) for fault in error.errors()]
+        faults = [(str(fault["loc"][1])[:100], _about(fault)) for fault in error.errors()[:100]]
         return problem(422, "; ".join(f"{name}: {text}" for name, text in faults), faults)
     return problem(500, "a bug in shardmill; the daemon's log has the traceback")
 

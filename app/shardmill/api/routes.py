@@ -3,35 +3,28 @@
 import asyncio
 from collections.abc import Awaitable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, HTTPException, Path, Query, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BeforeValidator
 from starlette.requests import ClientDisconnect
 
+from shardmill.api.list_query import ListQuery
 from shardmill.api.problems import answer, problem
-from shardmill.jobs.models import Health, Job, JobPage, State
+from shardmill.jobs.models import Health, Job, JobPage
 from shardmill.jobs.record import Record, document, summary
 from shardmill.jobs.refusals import StoreUnavailableError
 from shardmill.jobs.service import JobService, has_finished, version
-from shardmill.jobs.submission import KINDS
+from shardmill.jobs.submission import parse_submission
 from shardmill_workers import __version__
 from shardmill_workers.concurrency import cancel_and_wait
 
 LONGEST_WAIT_SECONDS = 300
-LARGEST_PAGE = 500
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _BODY_SECONDS = 30
 _COUNT_SECONDS = 3
 
-if TYPE_CHECKING:
-    Kind = str
-else:
-    Kind = Literal[tuple(KINDS)]
-JobId = Annotated[str, Path(alias="id", description="The job's id.")]
-_COMMAS = BeforeValidator(lambda values: [word for each in values for word in each.split(",")])
-_LIST_PARAMETERS = ("state", "kind", "limit", "cursor")
+JobId = Annotated[str, Path(alias="id", description="The job's id, or a unique prefix of it.")]
 
 router = APIRouter()
 
@@ -39,6 +32,10 @@ router = APIRouter()
 def _service(request: Request) -> JobService:
     service: JobService = request.app.state.service
     return service
+
+
+async def _identified(request: Request, prefix: str) -> str:
+    return await _service(request).identify(prefix)
 
 
 def _refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -120,28 +117,19 @@ async def submit_job(
     ] = None,
 ) -> Response:
     """Queue a job. Relative paths start from the daemon's working folder."""
-    record, is_new = await _service(request).submit(await _json_body(request), key or None)
+    submission = parse_submission(await _json_body(request))
+    record, is_new = await _service(request).submit(submission, key or None)
     replayed = {} if is_new else {"Idempotent-Replayed": "true"}
     return _job(record, 202, Location=f"/v1/jobs/{record['id']}", **replayed)
 
 
-@router.get("/v1/jobs", response_model=JobPage, responses=_refusals(422), tags=["jobs"])
-async def list_jobs(
-    request: Request,
-    state: Annotated[list[State] | None, _COMMAS, Query(description="Any of these.")] = None,
-    kind: Annotated[list[Kind] | None, _COMMAS, Query(description="Any of these.")] = None,
-    limit: Annotated[int, Query(ge=1, le=LARGEST_PAGE, description="Jobs on a page.")] = 50,
-    cursor: Annotated[
-        str | None, Query(pattern="^[0-9]{1,18}$", description="A page's `next_cursor`.")
-    ] = None,
-) -> Response:
+@router.get("/v1/jobs", response_model=JobPage, responses=_refusals(404, 409, 422), tags=["jobs"])
+async def list_jobs(request: Request, query: Annotated[ListQuery, Query()]) -> Response:
     """List jobs, the newest first, without their results."""
-    # A misspelt filter would give every job to a script that goes on to cancel them.
-    if unknown := [name[:100] for name in request.query_params if name not in _LIST_PARAMETERS]:
-        detail = f"{unknown[0]} is not a parameter; use {', '.join(_LIST_PARAMETERS)}"
-        return problem(422, detail, [(unknown[0], detail)])
-    before = None if cursor is None else int(cursor)
-    records, following = await _service(request).page(state or (), kind or (), before, limit)
+    service = _service(request)
+    wanted = query.filter(query.parent and await service.identify(query.parent))
+    before = None if query.cursor is None else int(query.cursor)
+    records, following = await service.page(wanted, before, query.limit)
     next_cursor = None if following is None else str(following)
     return answer({"jobs": list(map(summary, records)), "next_cursor": next_cursor})
 
@@ -149,7 +137,7 @@ async def list_jobs(
 @router.get(
     "/v1/jobs/{id}",
     response_model=Job,
-    responses={304: {"description": "The job has not changed."}, **_refusals(404, 422, 429)},
+    responses={304: {"description": "The job has not changed."}, **_refusals(404, 409, 422, 429)},
     tags=["jobs"],
 )
 async def get_job(
@@ -167,14 +155,18 @@ async def get_job(
         str | None, Header(alias="If-None-Match", description="The last answer's `ETag`.")
     ] = None,
 ) -> Response:
-    """Show a job. `wait` holds the answer until it ends or, with `If-None-Match`, changes."""
+    """Show a job. `wait` holds the answer until it ends or, with `If-None-Match`, changes.
+
+    When the time is up, a job that is still queued or running comes back as it is, with
+    status 200. So look at its `state`, and ask again.
+    """
     tags = {tag.strip().removeprefix("W/").strip('"') for tag in known.split(",")} if known else ()
 
     def is_changed(record: Record) -> bool:
         return "*" not in tags and version(record) not in tags
 
     reading = _service(request).wait(
-        job_id,
+        await _identified(request, job_id),
         lambda record: has_finished(record) or (bool(tags) and is_changed(record)),
         min(wait, LONGEST_WAIT_SECONDS),
     )
@@ -187,7 +179,7 @@ async def get_job(
 )
 async def cancel_job(request: Request, job_id: JobId) -> Response:
     """Stop a job and remove its partial output. The answer waits up to two seconds for that."""
-    return _job(await _service(request).cancel(job_id))
+    return _job(await _service(request).cancel(await _identified(request, job_id)))
 
 
 @router.post(
@@ -198,13 +190,13 @@ async def cancel_job(request: Request, job_id: JobId) -> Response:
 )
 async def retry_job(request: Request, job_id: JobId) -> Response:
     """Queue a failed or cancelled job again, under the same id."""
-    return _job(await _service(request).retry(job_id))
+    return _job(await _service(request).retry(await _identified(request, job_id)))
 
 
 @router.delete("/v1/jobs/{id}", status_code=204, responses=_refusals(404, 409), tags=["jobs"])
 async def delete_job(request: Request, job_id: JobId) -> Response:
     """Forget a finished job. Its output stays."""
-    await _service(request).delete(job_id)
+    await _service(request).delete(await _identified(request, job_id))
     return Response(status_code=204)
 
 
@@ -239,4 +231,5 @@ async def read_metrics(request: Request) -> Response:
     if await service.readiness.is_ready():
         with suppress(StoreUnavailableError, TimeoutError):
             counts = await asyncio.wait_for(service.store.counts(), _COUNT_SECONDS)
+            service.metrics.waiting_notices.set(await service.store.outbox.count())
     return Response(service.metrics.render(counts), media_type=_PROMETHEUS_TEXT)

@@ -23,6 +23,8 @@ class Settings:
     allowed_host: Sequence[str]
     tls_cert: str | None
     tls_key: str | None
+    webhook: Sequence[str] = field(repr=False)
+    webhook_secret: Sequence[str] = field(repr=False)
     max_running: int
     max_queued: int
     max_polls: int

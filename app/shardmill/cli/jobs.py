@@ -21,13 +21,14 @@ from shardmill.cli.terminal import (
     reporting_errors,
     tell,
 )
+from shardmill_workers.storage import locations
 
 if TYPE_CHECKING:
     from shardmill import Client, Job, JobSummary
 
 _LARGEST_PAGE = 500
 
-JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
+JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id, or a unique prefix.")]
 
 command = typer.Typer(help="List, follow and change a daemon's jobs.", no_args_is_help=True)
 
@@ -72,7 +73,12 @@ def _row(job: "JobSummary") -> list[str]:
     share = f"{job.progress.phase} {100 * done // total}%" if total and not job.finished else ""
     subject = job.request.get("destination") or job.request.get("source")
     created = f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S}"
-    return [printable(cell) for cell in (job.id, job.kind, job.state, share, created, f"{subject}")]
+    cells = (job.id, job.kind, job.state, share, created, f"{subject}", _labels(job))
+    return list(map(printable, cells))
+
+
+def _labels(job: "JobSummary") -> str:
+    return " ".join(f"{name}={value}" for name, value in job.labels.items())
 
 
 def _print_table(rows: list[list[str]]) -> None:
@@ -97,12 +103,25 @@ def _list(
         list[str] | None, typer.Option(help="queued, running, succeeded, failed or cancelled.")
     ] = None,
     kind: Annotated[list[str] | None, typer.Option(help="Such as convert.")] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="A label that jobs must have.")
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option(metavar="PATH_OR_URL", help="Their source, or a folder above it.")
+    ] = None,
+    parent: Annotated[
+        str | None, typer.Option(metavar="ID", help="The job that queued them.")
+    ] = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="The most jobs to list.")] = 50,
     cursor: Annotated[str | None, typer.Option(help="Where an earlier list ended.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, the newest first."""
-    filters: dict[str, Any] = {"state": state, "kind": kind}
+    from shardmill.cli.remote import parse_labels
+
+    filters: dict[str, Any] = {"state": state, "kind": kind, "parent": parent}
+    filters["labels"] = parse_labels(label or ())
+    filters["source"] = None if source is None else locations.normalize(source, "--source")
     jobs: list[JobSummary] = []
     while len(jobs) < limit:
         page = client.list(**filters, limit=min(limit - len(jobs), _LARGEST_PAGE), cursor=cursor)
@@ -112,7 +131,9 @@ def _list(
     if as_json:
         print_json({"jobs": [job.model_dump(mode="json") for job in jobs], "next_cursor": cursor})
         return
-    _print_table([["ID", "KIND", "STATE", "PROGRESS", "CREATED", "LOCATION"], *map(_row, jobs)])
+    labels = "LABELS" if any(job.labels for job in jobs) else ""
+    headings = ["ID", "KIND", "STATE", "PROGRESS", "CREATED", "LOCATION", labels]
+    _print_table([headings, *map(_row, jobs)])
     if cursor is not None:
         sys.stdout.flush()
         tell(f"there are more: raise --limit, or go on with --cursor {cursor}")
@@ -127,10 +148,11 @@ def _show(client: "Client", *, job_id: JobId, as_json: AsJson = False) -> None:
         return
     facts: list[tuple[str, object]] = [("id", job.id), ("state", job.state)]
     facts += [(name, value) for name, value in job.request.items() if value is not False]
+    facts += [("labels", _labels(job) or None), ("parent", job.parent)]
     facts += [("priority", job.priority or None), ("attempts", job.attempts)]
     facts += [("created", f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}")]
     if job.started_at and job.finished_at:
-        facts += [("took", format_duration((job.finished_at - job.started_at).total_seconds()))]
+        facts += [("took", format_duration(job.seconds_running))]
     elif job.started_at:
         figures = describe_progress(job.progress.model_dump())
         facts += [("progress", f"{job.progress.phase}  {figures}")]
@@ -180,6 +202,7 @@ def _retry(client: "Client", *, job_id: JobId, as_json: AsJson = False) -> None:
 @_subcommand("delete")
 def _delete(client: "Client", *, job_id: JobId, as_json: AsJson = False) -> None:
     """Forget a finished job. Its output stays."""
+    job_id = client.get(job_id).id
     client.delete(job_id)
     if as_json:
         print_json({"id": job_id, "deleted": True})

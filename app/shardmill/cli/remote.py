@@ -1,13 +1,24 @@
 """Submits a job to a daemon, and follows it."""
 
 import sys
+from collections.abc import Sequence
+from typing import Any
 
 from shardmill.cli.progress import ProgressDisplay
 from shardmill.cli.terminal import ShowResult, conclude, print_json, tell
 from shardmill.client.clients import Client
 from shardmill.jobs.models import Job
-from shardmill_workers.errors import ShardmillError
+from shardmill_workers.errors import ShardmillError, UsageError
 from shardmill_workers.pipeline.request import JobRequest
+
+
+def parse_labels(flags: Sequence[str]) -> dict[str, str | None]:
+    """Each is `NAME=VALUE`, or `NAME` alone, which gives None."""
+    parts = (flag.partition("=") for flag in flags)
+    labels = {name: value if has_value else None for name, has_value, value in parts}
+    if len(labels) < len(set(flags)):
+        raise UsageError("--label gives one name two values; a job has only one", "labels")
+    return labels
 
 
 def follow(client: Client, job_id: str, quiet: bool, timeout: float | None = None) -> Job:
@@ -32,6 +43,8 @@ def run_remote(
     client: Client,
     request: JobRequest,
     show: ShowResult,
+    labels: Sequence[str] = (),
+    /,
     *,
     priority: int,
     detach: bool,
@@ -39,7 +52,10 @@ def run_remote(
     quiet: bool,
 ) -> None:
     # Relative paths mean what they do in the user's shell, not in the daemon's folder.
-    job = client.submit(request.normalized(), priority=priority)
+    labelled: dict[str, Any] = {"labels": parse_labels(labels)} if labels else {}
+    if None in labelled.get("labels", {}).values():
+        raise UsageError("--label takes NAME=VALUE", "labels")
+    job = client.submit(request.normalized(), priority=priority, **labelled)
     if not detach:
         if not quiet:
             tell(f"job {job.id} is queued at {client.url}")

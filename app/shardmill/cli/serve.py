@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from shardmill.cli.options import EngineName, RayAddress, Workers, check_engine, setting
 from shardmill.cli.terminal import reporting_errors
 
-_ACCESS, _LIMITS, _LOGS = "Access", "Limits", "Logs"
+_ACCESS, _WEBHOOKS, _LIMITS, _LOGS = "Access", "Webhooks", "Limits", "Logs"
 
 
 def _roots_from_environment() -> list[str]:
@@ -60,6 +60,14 @@ def command(
     tls_key: Annotated[
         str | None, setting("tls-key", "The certificate's key.", _ACCESS, metavar="PEM")
     ] = None,
+    webhook: Annotated[
+        list[str] | None,
+        setting("webhook", "Post each finished job here.", _WEBHOOKS, metavar="URL"),
+    ] = None,
+    webhook_secret: Annotated[
+        list[str] | None,
+        setting("webhook-secret", "Signs the posts.", _WEBHOOKS, metavar="whsec_BASE64"),
+    ] = None,
     max_running: Annotated[int, setting("max-running", "Jobs at once.", _LIMITS, min=1)] = 4,
     max_queued: Annotated[int, setting("max-queued", "Jobs that wait.", _LIMITS, min=1)] = 1000,
     max_polls: Annotated[int, setting("max-polls", "Open long polls.", _LIMITS, min=1)] = 1000,
@@ -89,7 +97,7 @@ def command(
     flags = dict(locals())
     if root == os.environ.get("SHARDMILL_ROOT", "").split():
         flags["root"] = _roots_from_environment()
-    for name in ("root", "token", "read_token", "allowed_host"):
+    for name in ("root", "token", "read_token", "allowed_host", "webhook", "webhook_secret"):
         flags[name] = flags[name] or []
     with reporting_errors():
         check_engine(engine, ray_address)

@@ -48,7 +48,7 @@ def submit(
     idempotency_key: str | None = None,
     **fields: Any,
 ) -> Steps[Job]:
-    """Queue a job: `submit("convert", source=..., destination=..., priority=5)`.
+    """Queue a job: `submit("convert", source=..., destination=..., labels={"run": "a"})`.
 
     `request` is a kind, a request object or a mapping; `fields` are added to it. Relative paths
     start from the daemon's working folder.
@@ -112,7 +112,7 @@ def wait(
             link, "GET", _path(job), hold, deadline, params={"wait": f"{hold:.3f}"}, headers=headers
         )
         if response.status_code != 304:
-            current = _parse(link, response, Job)
+            job = current = _parse(link, response, Job)  # a prefix may soon fit another job too
             if on_progress is not None:
                 on_progress(current)
                 headers = {"If-None-Match": response.headers.get("ETag", "")}
@@ -129,11 +129,27 @@ def list_jobs(
     *,
     state: State | Sequence[State] | None = None,
     kind: str | Sequence[str] | None = None,
+    labels: Mapping[str, str | None] | None = None,
+    source: str | os.PathLike[str] | None = None,
+    parent: JobSummary | str | None = None,
     limit: int = 50,
     cursor: str | None = None,
 ) -> Steps[JobPage]:
-    """Return a page of jobs, the newest first. Its `next_cursor` gives the next one."""
-    asked = {"state": state, "kind": kind, "limit": limit, "cursor": cursor}
+    """Return a page of jobs, the newest first. Its `next_cursor` gives the next one.
+
+    A job must have all of `labels`, in which None stands for any value, and a source that is
+    `source` or lies below it.
+    """
+    pairs = (labels or {}).items()
+    asked: dict[str, Any] = {
+        "state": state,
+        "kind": kind,
+        "label": [name if value is None else f"{name}={value}" for name, value in pairs],
+        "source": source and os.fspath(source),
+        "parent": parent.id if isinstance(parent, JobSummary) else parent,
+        "limit": limit,
+        "cursor": cursor,
+    }
     params = {name: value for name, value in asked.items() if value is not None}
     return _parse(link, (yield from _call(link, "GET", "/v1/jobs", params=params)), JobPage)
 

@@ -21,7 +21,7 @@ Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 # Clusters often set HTTP_PROXY, and a proxy cannot reach this machine's loopback.
-_NO_PROXY = {f"all://{host}": None for host in ("127.0.0.1", "localhost", "[::1]")}
+NO_PROXY = {f"all://{host}": None for host in ("127.0.0.1", "localhost", "[::1]")}
 
 
 class _Connection(Generic[Http]):
@@ -49,7 +49,7 @@ class _Connection(Generic[Http]):
         self._http: Http = self._http_type(
             headers={"Authorization": f"Bearer {token}"} if token else {},
             verify=_trust(ca_file or os.environ.get("SHARDMILL_CA_FILE")),
-            mounts=_NO_PROXY,
+            mounts=NO_PROXY,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
         )
         self._link = Link(self._http, self.url, timeout, retry_seconds)

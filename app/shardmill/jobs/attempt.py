@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from shardmill.jobs.leases import MOST_CRASHES, Leases
 from shardmill.jobs.logs import current_job, log
-from shardmill.jobs.record import LiveFields, Record, failure, job_error, plain
+from shardmill.jobs.metered_engine import MeteredEngine
+from shardmill.jobs.record import TRAFFIC_COLUMNS, LiveFields, Record, failure, job_error, plain
 from shardmill.jobs.refusals import StoreUnavailableError
 from shardmill.jobs.secrets import redact
 from shardmill.jobs.submission import load_request
@@ -34,14 +35,16 @@ class Attempt:
         self.claim = claim
         self.began = self.renewed = time.monotonic()
         self._leases = leases
-        self._engine = engine
+        self._engine = MeteredEngine(engine)
         self._control = runner.JobControl(
             id=claim["id"], priority=claim["priority"], roots=roots, is_owner=self._is_owner
         )
         self._control.attempt = claim["attempts"]
         self._control.on_committed = self._on_committed
         self.progress = self._control.progress
-        self.live = LiveFields(self._control, claim["started_at"], claim["throughput"])
+        samples = claim["throughput"]
+        earlier = max([claim["seconds_running"], *(sample["seconds"] for sample in samples)])
+        self.live = LiveFields(self._control, time.time() - earlier, samples)
         self._work: asyncio.Task[dict[str, Any]] | None = None
         self._has_run = False
         self.is_stopping = False
@@ -54,6 +57,7 @@ class Attempt:
         if not self._has_run:
             return {}
         columns = self.live.read()
+        columns |= {name: self.claim[name] + self._engine.traffic[name] for name in TRAFFIC_COLUMNS}
         return {**columns, "warnings": list(map(redact, columns["warnings"]))}
 
     def cancel(self) -> None:

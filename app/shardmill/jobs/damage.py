@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypedDict
 import msgspec
 
 from shardmill.jobs.models import State
-from shardmill.jobs.record import Record, not_started
+from shardmill.jobs.record import Record, new_record
 
 _UNREADABLE = object()
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
@@ -48,12 +48,14 @@ class _Sample(TypedDict):
 class _Columns(TypedDict, total=False):
     state: State
     request: _Request
+    labels: dict[str, str]
     progress: _Progress
     warnings: list[str]
     error: _Error | None
     phases: list[_Phase]
     throughput: list[_Sample]
     result: dict[str, Any] | None
+    seconds_running: float
     created_at: _Time
     started_at: _Time | None
     finished_at: _Time | None
@@ -84,8 +86,8 @@ def salvaged(record: Record) -> Record:
     if _is_sound(checked):
         return record
     damaged = [name for name, value in checked.items() if not _is_sound({name: value})]
-    blanks = {**not_started(), "request": {"kind": record["kind"]}, "created_at": 0.0}
-    blanks["state"] = "failed"
+    blanks = new_record(None, {"kind": record.get("kind")}, 0)
+    blanks |= {"state": "failed", "created_at": 0.0}
     record = {**record, **{name: blanks[name] for name in damaged}, "damaged": damaged}
     warning = f"this job's stored record is damaged, and has lost its {', '.join(damaged)}"
-    return {**record, "warnings": [*record["warnings"], warning]}
+    return {**record, "warnings": [*record.get("warnings", ()), warning]}

@@ -15,7 +15,7 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
-from shardmill.jobs.damage import decode
+from shardmill.jobs.damage import decode, salvaged
 from shardmill.jobs.record import Record
 from shardmill.jobs.refusals import StoreUnavailableError
 from shardmill.jobs.secrets import redact
@@ -36,6 +36,11 @@ _TAKE_POSTGRES_LOCK = (
     "SELECT set_config('idle_in_transaction_session_timeout', '3s', true), "
     "pg_advisory_xact_lock(hashtext('shardmill'))"
 )
+
+
+async def first(connection: AsyncConnection, statement: sa.Executable) -> Record | None:
+    row = (await connection.execute(statement)).mappings().first()
+    return None if row is None else salvaged(dict(row))
 
 
 class Database:

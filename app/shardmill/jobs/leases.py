@@ -5,9 +5,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from shardmill.jobs.database import Database
+from shardmill.jobs.database import Database, first
+from shardmill.jobs.outbox import Outbox
 from shardmill.jobs.record import Record
-from shardmill.jobs.store import change, first
+from shardmill.jobs.store import change
 from shardmill.jobs.tables import jobs
 
 SUSPECT_CRASHES = 2
@@ -19,13 +20,20 @@ _NEW = jobs.c.started_at.is_(None)
 _ONLY_TO_CLEAN_UP = jobs.c.cancel_requested | jobs.c.result.is_not(None)
 
 
+def _change_own(claim: Record) -> sa.Update:
+    return change(
+        jobs.c.id == claim["id"], jobs.c.attempts == claim["attempts"], jobs.c.state == "running"
+    )
+
+
 class Leases:
     """A claim is the claimed record: its `id` and `attempts` fence every later write."""
 
     def __init__(
-        self, database: Database, owner: str, seconds: float, kinds: Collection[str]
+        self, database: Database, outbox: Outbox, owner: str, seconds: float, kinds: Collection[str]
     ) -> None:
         self._database = database
+        self._outbox = outbox
         self._owner = owner
         self.seconds = seconds
         self.is_shared = database.is_shared
@@ -71,15 +79,13 @@ class Leases:
         return await self._write(claim, state="queued", **_NO_OWNER, **columns) is not None
 
     async def finish(self, claim: Record, **columns: Any) -> bool:
-        now = self._database.now
-        return await self._write(claim, finished_at=now, **_NO_OWNER, **columns) is not None
+        statement = _change_own(claim).values(
+            finished_at=self._database.now, **_NO_OWNER, **columns
+        )
+        return await self._outbox.ending(statement) is not None
 
     async def _write(self, claim: Record, **columns: Any) -> Record | None:
-        statement = change(
-            jobs.c.id == claim["id"],
-            jobs.c.attempts == claim["attempts"],
-            jobs.c.state == "running",
-        ).values(**columns)
+        statement = _change_own(claim).values(**columns)
         async with self._database.writing() as connection:
             return await first(connection, statement.returning(jobs.c.cancel_requested))
 

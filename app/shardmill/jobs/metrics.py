@@ -35,6 +35,7 @@ class Metrics:
         self.running = Gauge("running_jobs", "Jobs running in this daemon.", **ours)
         self.workers = Gauge("workers", "Tasks that this daemon can run at once.", **ours)
         self.waiting_polls = Gauge("waiting_polls", "Open long polls.", **ours)
+        self.waiting_notices = Gauge("waiting_notices", "Not yet taken by a webhook.", **ours)
         self.requests = Counter(
             "http_requests", "Answered requests.", ["method", "route", "status"], **ours
         )

@@ -1,6 +1,6 @@
 """The types of the HTTP API's answers, which the SDK returns too.
 
-Fields that a later daemon adds are kept, so an older client still reads its answers.
+Fields that a later daemon adds are kept, and have defaults, so that releases can be mixed.
 """
 
 from collections.abc import Iterator
@@ -43,7 +43,7 @@ class PhaseTime(_Model):
 
 
 class RateSample(_Model):
-    seconds: float = Field(description="Since `started_at`.")
+    seconds: float = Field(description="Of the job's `seconds_running`.")
     phase: str
     unit: str
     rate: float
@@ -56,6 +56,8 @@ class JobSummary(_Model):
     kind: str
     state: State
     priority: int
+    labels: dict[str, str] = Field(default_factory=dict)
+    parent: str | None = Field(default=None, description="The id of the job that queued this one.")
     request: dict[str, Any] = Field(description="With its defaults, and with absolute paths.")
     progress: JobProgress
     warnings: list[str]
@@ -65,6 +67,9 @@ class JobSummary(_Model):
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+    seconds_running: float = Field(
+        default=0, description="Over all attempts, without the time between them."
+    )
 
     @property
     def finished(self) -> bool:
@@ -74,6 +79,8 @@ class JobSummary(_Model):
 class Job(JobSummary):
     """A whole job."""
 
+    bytes_read: int = Field(default=0, description="Over all attempts.")
+    bytes_written: int = Field(default=0, description="Over all attempts.")
     phases: list[PhaseTime] = Field(description="The finished phases of the latest attempt.")
     throughput: list[RateSample] = Field(description="At most 120 samples of the rate.")
     result: dict[str, Any] | None = Field(

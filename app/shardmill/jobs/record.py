@@ -22,9 +22,10 @@ MOST_SAMPLES = 120
 
 _TIMES = ("created_at", "started_at", "finished_at")
 SUMMARY_COLUMNS = (
-    *("id", "kind", "state", "priority", "request", "progress"),
-    *("warnings", "error", "attempts", "cancel_requested", *_TIMES),
+    *("id", "kind", "state", "priority", "labels", "parent", "request", "progress"),
+    *("warnings", "error", "attempts", "cancel_requested", *_TIMES, "seconds_running"),
 )
+TRAFFIC_COLUMNS = ("bytes_read", "bytes_written")
 
 ERROR_PREFIX = "urn:shardmill:"
 INVALID_REQUEST = ERROR_PREFIX + "invalid-request"
@@ -95,6 +96,8 @@ def not_started() -> Record:
         "cancel_requested": False,
         "started_at": None,
         "finished_at": None,
+        "seconds_running": 0.0,
+        **dict.fromkeys(TRAFFIC_COLUMNS, 0),
     }
 
 
@@ -103,6 +106,8 @@ def new_record(job_id: str | None, request: Mapping[str, Any], priority: int) ->
         "id": job_id,
         "kind": request["kind"],
         "priority": priority,
+        "labels": {},
+        "parent": None,
         "request": dict(request),
         "attempts": 0,
         "created_at": time.time(),
@@ -116,6 +121,7 @@ class LiveFields:
     def __init__(
         self, control: JobControl, started_at: float, samples: Iterable[dict[str, Any]] = ()
     ) -> None:
+        """`started_at` is when the job would have started, had it run without a break."""
         self._control = control
         self._started_at = started_at
         self._samples = list(samples)
@@ -143,6 +149,7 @@ class LiveFields:
             "warnings": plain(self._control.warnings),
             "phases": list(self._control.phases),
             "throughput": list(self._samples),
+            "seconds_running": max(time.time() - self._started_at, 0),
         }
 
 
@@ -159,6 +166,7 @@ def summary(record: Mapping[str, Any]) -> dict[str, Any]:
     job = {name: record[name] for name in SUMMARY_COLUMNS}
     for name in _TIMES:
         job[name] = _timestamp(job[name])
+    job["seconds_running"] = round(job["seconds_running"], 3)
     if job["state"] != "running":
         job["progress"] = {**job["progress"], "rate": 0.0, "eta_seconds": None}
     return job
@@ -166,8 +174,11 @@ def summary(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def document(record: Mapping[str, Any]) -> dict[str, Any]:
     """A whole job."""
+    # Of a job that ran once, the result's count is the fuller: it has what no task moved.
+    stats = (record["result"] or {}).get("stats", {})
     return {
         **summary(record),
+        **{name: max(record[name], stats.get(name, 0)) for name in TRAFFIC_COLUMNS},
         "phases": record["phases"],
         "throughput": record["throughput"],
         "result": None if record["state"] in ACTIVE else record["result"],

@@ -5,10 +5,11 @@ import hashlib
 import re
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 from shardmill.jobs.confinement import Confinement
+from shardmill.jobs.finding import JobFilter
 from shardmill.jobs.logs import log, surviving
 from shardmill.jobs.long_polls import LongPolls
 from shardmill.jobs.metrics import Metrics
@@ -21,20 +22,21 @@ from shardmill.jobs.refusals import (
     StoreUnavailableError,
 )
 from shardmill.jobs.scheduler import Scheduler
-from shardmill.jobs.store import JobStore
-from shardmill.jobs.submission import load_request, parse_submission, refuse_credentials
+from shardmill.jobs.store import ID_LENGTH, JobStore
+from shardmill.jobs.submission import Submission, load_request, refuse_credentials
 
-_ID = re.compile(r"[0-9a-f]{32}")
+_PREFIX = re.compile(f"[0-9a-f]{{1,{ID_LENGTH}}}")
 _SWEEP_SECONDS = 0.2
 _CANCEL_SECONDS = 2.0
 
 
 def version(record: Record) -> str:
-    """Changes with anything of note in a job; its rate and ETA drift without changing it."""
+    """Changes with anything of note in a job; its rate and ETA drift, and count once they stop."""
     progress = record["progress"]
     facts = (
         [record[name] for name in ("state", "attempts", "cancel_requested", "finished_at")],
         [progress[name] for name in ("phase", "done", "total", "counters")],
+        progress["rate"] > 0 and record["state"] == "running",
         [len(record[name]) for name in ("warnings", "phases")],
     )
     return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
@@ -62,12 +64,15 @@ class JobService:
         self._polls = polls
         metrics.waiting_polls.set_function(lambda: polls.waiting)
 
-    async def submit(self, body: bytes, key: str | None) -> tuple[Record, bool]:
+    async def submit(
+        self, submission: Submission, key: str | None, parent: str | None = None
+    ) -> tuple[Record, bool]:
         """Return the job, and whether it is new."""
-        asked, priority = parse_submission(body)
-        refuse_credentials(request_fields(asked))
+        asked, priority, labels = submission
+        refuse_credentials({**request_fields(asked), "labels": labels})
         request, output = await asyncio.to_thread(self._confinement.admit, asked)
         record = new_record(uuid.uuid4().hex, request_fields(request), priority)
+        record |= {"labels": labels, "parent": parent}
         try:
             record, is_new = await self.store.add(record, output, key)
         except StoreUnavailableError as error:
@@ -79,20 +84,31 @@ class JobService:
             self._scheduler.wake()
         return self._freshen(record), is_new
 
+    async def identify(self, prefix: str) -> str:
+        """The whole id that a caller's text stands for. The other methods take only those."""
+        if not _PREFIX.fullmatch(prefix):
+            raise NoSuchJobError(prefix)
+        found = [prefix] if len(prefix) == ID_LENGTH else await self.store.ids_starting(prefix, 2)
+        if not found:
+            raise NoSuchJobError(prefix)
+        if len(found) > 1:
+            raise ConflictError(
+                f"several ids start with {prefix}, such as {' and '.join(found)}; give more of one"
+            )
+        return found[0]
+
     async def get(self, job_id: str) -> Record:
-        if attempt := self._scheduler.running.get(job_id):
-            # One that is stopping may have lost the job, which only the database knows.
-            if not attempt.is_stopping:
-                return attempt.record()
-        elif not _ID.fullmatch(job_id):
-            raise NoSuchJobError(job_id)
+        attempt = self._scheduler.running.get(job_id)
+        # One that is stopping may have lost the job, which only the database knows.
+        if attempt and not attempt.is_stopping:
+            return attempt.record()
         return self._freshen(await self.store.get(job_id))
 
     async def page(
-        self, states: Sequence[str], kinds: Sequence[str], before: int | None, limit: int
+        self, wanted: JobFilter, before: int | None, limit: int
     ) -> tuple[list[Record], int | None]:
         """Return some jobs, and the `before` of the next page."""
-        records = await self.store.page(states, kinds, before, limit + 1)
+        records = await self.store.page(wanted, before, limit + 1)
         following = records[limit - 1]["seq"] if len(records) > limit else None
         return [self._freshen(record) for record in records[:limit]], following
 
@@ -191,4 +207,6 @@ class JobService:
             with surviving("expiring jobs"):
                 if count := await self.store.expire(age_seconds):
                     log.info("expired %d finished jobs", count)
+                if count := await self.store.outbox.expire(age_seconds):
+                    log.warning("gave up %d notices that no webhook took", count)
             await asyncio.sleep(min(max(age_seconds / 2, 0.5), 600))

@@ -2,50 +2,53 @@
 
 import os
 import uuid
-from collections.abc import Collection, Sequence
-from functools import lru_cache
+from collections.abc import Collection
 from urllib.parse import quote
 
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from shardmill.jobs.damage import salvaged
-from shardmill.jobs.database import Database
-from shardmill.jobs.record import ACTIVE, SUMMARY_COLUMNS, Record, new_record, not_started
+from shardmill.jobs.database import Database, first
+from shardmill.jobs.finding import JobFilter, page_query, term_rows
+from shardmill.jobs.outbox import Outbox
+from shardmill.jobs.record import ACTIVE, Record, new_record, not_started
 from shardmill.jobs.refusals import BusyError, ConflictError, InvalidError, NoSuchJobError
-from shardmill.jobs.tables import jobs
+from shardmill.jobs.tables import job_terms, jobs
+
+ID_LENGTH = 32
 
 _NEWEST = (1 << 63) - 1
 _BY_ID = sa.select(jobs).where(jobs.c.id == sa.bindparam("job_id"))
 _EXPIRY_BATCH = 500
+_EXTRAS = ("priority", "labels", "parent")
 
 
 def change(*conditions: sa.ColumnElement[bool]) -> sa.Update:
     return sa.update(jobs).where(*conditions).values(revision=jobs.c.revision + 1)
 
 
-async def first(connection: AsyncConnection, statement: sa.Executable) -> Record | None:
-    row = (await connection.execute(statement)).mappings().first()
-    return None if row is None else salvaged(dict(row))
-
-
-@lru_cache(maxsize=64)  # building a query costs more than running it
-def _page_query(states: frozenset[str], kinds: frozenset[str]) -> sa.Executable:
-    query = sa.select(jobs.c.seq, *jobs.c[SUMMARY_COLUMNS])
-    for column, wanted in ((jobs.c.state, states), (jobs.c.kind, kinds)):
-        if wanted:
-            query = query.where(column.in_([sa.literal(each) for each in sorted(wanted)]))
-    query = query.where(jobs.c.seq < sa.bindparam("before"))
-    return query.order_by(jobs.c.seq.desc()).limit(sa.bindparam("limit", type_=sa.Integer))
-
-
 def _output_key(location: str | None) -> str | None:
     return location and quote(os.fsencode(location.rstrip("/") + "/"), safe="/:")
 
 
+async def _insert(connection: AsyncConnection, values: Record) -> None:
+    seq = (await connection.execute(sa.insert(jobs).returning(jobs.c.seq), values)).scalar_one()
+    if rows := term_rows(seq, values["request"], values["labels"]):
+        await connection.execute(sa.insert(job_terms), rows)
+
+
+async def _delete(connection: AsyncConnection, *conditions: sa.ColumnElement[bool]) -> int:
+    gone = list(await connection.scalars(sa.delete(jobs).where(*conditions).returning(jobs.c.seq)))
+    # Terms that a crash leaves here find nothing, since no `seq` is used again.
+    await connection.execute(sa.delete(job_terms).where(job_terms.c.seq.in_(gone)))
+    return len(gone)
+
+
 class JobStore:
-    def __init__(self, database: Database, most_queued: int) -> None:
+    def __init__(self, database: Database, outbox: Outbox, most_queued: int) -> None:
         self._database = database
+        self.outbox = outbox
         self._most_queued = most_queued
 
     async def add(self, record: Record, output: str | None, key: str | None) -> tuple[Record, bool]:
@@ -56,7 +59,7 @@ class JobStore:
             ):
                 # Fields that a later release added are not in the old request.
                 asked = {name: record["request"].get(name) for name in old["request"]}
-                if (old["request"], old["priority"]) != (asked, record["priority"]):
+                if old["request"] != asked or any(old[name] != record[name] for name in _EXTRAS):
                     raise InvalidError(
                         f"this Idempotency-Key belongs to job {old['id']}, which was a different "
                         "request; use a new key"
@@ -64,16 +67,16 @@ class JobStore:
                 return old, False
             await self._admit(connection, output)
             values = {**record, "output": _output_key(output), "idempotency_key": key}
-            await connection.execute(sa.insert(jobs), values)
+            await _insert(connection, values)
         return record, True
 
     async def rehearse(self) -> None:
         """Store a job, and delete it before anyone sees it. This fails as a submission would."""
-        record = new_record(uuid.uuid4().hex, {"kind": "rehearsal"}, 0)
+        record = new_record(uuid.uuid4().hex, {"kind": "rehearsal", "source": "/"}, 0)
         async with self._database.exclusive() as connection:
             await self._database.require_lasting()
-            await connection.execute(sa.insert(jobs), record)
-            await connection.execute(sa.delete(jobs).where(jobs.c.id == record["id"]))
+            await _insert(connection, record)
+            await _delete(connection, jobs.c.id == record["id"])
 
     async def _admit(self, connection: AsyncConnection, output: str | None) -> None:
         await self._database.require_lasting()
@@ -102,11 +105,14 @@ class JobStore:
             return salvaged(found[0])
         raise NoSuchJobError(job_id)
 
-    async def page(
-        self, states: Sequence[str], kinds: Sequence[str], before: int | None, limit: int
-    ) -> list[Record]:
+    async def ids_starting(self, prefix: str, limit: int) -> list[str]:
+        between = jobs.c.id.between(prefix.ljust(ID_LENGTH, "0"), prefix.ljust(ID_LENGTH, "f"))
+        query = sa.select(jobs.c.id).where(between, jobs.c.id.startswith(prefix)).limit(limit)
+        return [row["id"] for row in await self._database.fetch(query)]
+
+    async def page(self, wanted: JobFilter, before: int | None, limit: int) -> list[Record]:
         """The newest jobs whose `seq` is below `before`, without their large columns."""
-        query = _page_query(frozenset(states), frozenset(kinds))
+        query = page_query(wanted)
         before = _NEWEST if before is None else before
         return list(map(salvaged, await self._database.fetch(query, before=before, limit=limit)))
 
@@ -132,8 +138,7 @@ class JobStore:
             state=sa.case((untouched, "cancelled"), else_=jobs.c.state),
             finished_at=sa.case((untouched, self._database.now)),
         )
-        async with self._database.writing() as connection:
-            return await first(connection, statement.returning(jobs))
+        return await self.outbox.ending(statement)
 
     async def retry(self, job_id: str, output: str | None) -> Record:
         this_job = jobs.c.id == job_id
@@ -152,9 +157,8 @@ class JobStore:
         raise NoSuchJobError(job_id)
 
     async def delete(self, job_id: str) -> None:
-        statement = sa.delete(jobs).where(jobs.c.id == job_id, jobs.c.state.not_in(ACTIVE))
         async with self._database.writing() as connection:
-            if (await connection.execute(statement)).rowcount:
+            if await _delete(connection, jobs.c.id == job_id, jobs.c.state.not_in(ACTIVE)):
                 return
         state = (await self.get(job_id))["state"]
         raise ConflictError(f"job {job_id} is {state}; cancel it before deleting it")
@@ -168,7 +172,7 @@ class JobStore:
         total = 0
         while True:
             async with self._database.writing() as connection:
-                result = await connection.execute(sa.delete(jobs).where(old, jobs.c.seq.in_(batch)))
-            total += result.rowcount
-            if result.rowcount < _EXPIRY_BATCH:
+                count = await _delete(connection, old, jobs.c.seq.in_(batch))
+            total += count
+            if count < _EXPIRY_BATCH:
                 return total

@@ -5,7 +5,7 @@ import json
 import operator
 from collections.abc import Mapping
 from functools import reduce
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
@@ -17,6 +17,11 @@ from shardmill_workers.errors import UsageError
 from shardmill_workers.pipeline.request import JobRequest, option
 
 MOST_PRIORITY = 100
+MOST_LABELS = 32
+LABEL_NAME = "[A-Za-z0-9][A-Za-z0-9_./-]{0,62}"
+_Labels = dict[
+    Annotated[str, Field(pattern=f"^{LABEL_NAME}$")], Annotated[str, Field(max_length=255)]
+]
 _NO_SUCH_FIELD = "This kind has no such field"
 
 KINDS: dict[str, type[JobRequest]] = {
@@ -25,11 +30,17 @@ KINDS: dict[str, type[JobRequest]] = {
 
 
 def _submission_type(kind: str, request_type: type[JobRequest]) -> type:
-    """The request with a priority, and with `kind` required."""
+    """The request with a priority and labels, and with `kind` required."""
     priority = option("Higher runs first.", 0, ge=-MOST_PRIORITY, le=MOST_PRIORITY)
+    about = {"description": "Names and values to find the job by.", "max_length": MOST_LABELS}
+    labels: Any = dataclasses.field(default_factory=dict, metadata=about)
     return dataclasses.make_dataclass(
         request_type.__name__,
-        [("kind", Literal[kind], dataclasses.field()), ("priority", int, priority)],
+        [
+            ("kind", Literal[kind], dataclasses.field()),
+            ("priority", int, priority),
+            ("labels", _Labels, labels),
+        ],
         bases=(request_type,),
         namespace={"__doc__": request_type.__doc__, "__module__": __name__},
         frozen=True,
@@ -42,8 +53,13 @@ _BY_KIND: Any = Annotated[_ANY_SUBMISSION, Field(discriminator="kind")]
 SUBMISSION: TypeAdapter[Any] = TypeAdapter(_BY_KIND)
 
 
-def parse_submission(body: bytes | str) -> tuple[JobRequest, int]:
-    """Return the request and its priority."""
+class Submission(NamedTuple):
+    request: JobRequest
+    priority: int
+    labels: dict[str, str]
+
+
+def parse_submission(body: bytes | str) -> Submission:
     try:
         submission = SUBMISSION.validate_json(body, strict=True)
     except ValidationError as error:
@@ -53,7 +69,7 @@ def parse_submission(body: bytes | str) -> tuple[JobRequest, int]:
     request_type = KINDS[submission.kind]
     fields = dataclasses.fields(request_type)
     request = request_type(**{field.name: getattr(submission, field.name) for field in fields})
-    return request, submission.priority
+    return Submission(request, submission.priority, submission.labels)
 
 
 def refuse_credentials(fields: Mapping[str, Any]) -> None:
@@ -68,7 +84,7 @@ def refuse_credentials(fields: Mapping[str, Any]) -> None:
 
 
 def load_request(stored: Mapping[str, Any]) -> JobRequest:
-    return parse_submission(json.dumps(stored))[0]
+    return parse_submission(json.dumps(stored)).request
 
 
 def invalid(error: UsageError) -> InvalidError:
@@ -91,5 +107,5 @@ def _refusal(faults: list[ErrorDetails]) -> InvalidError | MalformedError:
     detail = "; ".join(f"{field or 'the body'}: {text}" for field, text in by_field.items())
     if _NO_SUCH_FIELD in by_field.values():
         known = (field.name for field in dataclasses.fields(KINDS[str(first["loc"][0])]))
-        detail += f"; its fields are {', '.join(known)} and priority"
+        detail += f"; its fields are {', '.join(known)}, priority and labels"
     return InvalidError(detail, list(by_field.items()))
