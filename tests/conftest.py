@@ -71,6 +71,20 @@ def azure_url(azure_service):
         yield azure_service.new_bucket()
 
 
+@pytest.fixture(scope="session")
+def gcs_service():
+    from tests.support.gcs import gcs
+
+    yield from _running(gcs())
+
+
+@pytest.fixture
+def gcs_url(gcs_service):
+    with services.environment(gcs_service.variables()):
+        yield gcs_service.new_bucket()
+    gcs_service.reset()
+
+
 @pytest.fixture(params=["local", "s3", "azure"])
 def store_url(request, tmp_path_factory):
     """An empty folder on each kind of store in turn."""

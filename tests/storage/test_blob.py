@@ -20,7 +20,7 @@ from tests.support.proxy import FAULTS, proxy
 LARGE = random.Random(0).randbytes(17 * MIB)
 
 
-@pytest.fixture(params=["s3", "azure"])
+@pytest.fixture(params=["s3", "azure", "gcs"])
 def store(request):
     """A bucket, and a context in which it is reached through a proxy with a given behaviour."""
     service = request.getfixturevalue(f"{request.param}_service")
@@ -74,6 +74,19 @@ def test_a_store_that_stays_down_is_named(store):
         asyncio.run(storage.walk(f"{url}/x"))
 
 
+def test_what_obstore_has_retried_is_not_retried_again(s3_service, s3_url, monkeypatch):
+    calls, head = [], blob.obstore.head_async
+    monkeypatch.setattr(blob.obstore, "head_async", lambda *a: calls.append(a) or head(*a))
+    with proxy(s3_service.port) as running:
+        patience = {"SHARDMILL_STORAGE_TIMEOUT": "0.5"}
+        with services.environment(s3_service.variables(running.port) | patience):
+            write_tree(s3_url, {"file": b"."})
+            running.behaviour.unavailable = 1
+            with pytest.raises(StorageError, match="the store"):
+                asyncio.run(storage.stat(f"{s3_url}/file"))
+    assert running.faults["unavailable"] > len(calls) == 1
+
+
 def test_a_wrong_endpoint_or_bucket_is_named(store):
     url, _ = store
     with pytest.raises(StorageError, match="does not exist; check its name"):
@@ -117,6 +130,52 @@ def test_an_object_is_copied_inside_the_store_whatever_its_size(store, monkeypat
         file = asyncio.run(storage.stat(f"{url}/from/{name}"))
         asyncio.run(storage.blob_store(url).copy(file, f"{url}/to/{name}"))
     assert read_tree(f"{url}/to") == files
+
+
+@in_loop
+async def test_of_racing_conditional_writes_one_wins(store):
+    url, _ = store
+    bucket, lease, revision = storage.blob_store(url), f"{url}/lease", None
+    assert await bucket.read_revision(lease) is None
+    for turn in range(2):
+        offers = [b"%d %d" % (turn, rival) for rival in range(6)]
+        outcomes = await asyncio.gather(*(bucket.put_if(lease, one, revision) for one in offers))
+        (winner,) = [pair for pair in zip(offers, outcomes, strict=True) if pair[1]]
+        assert await bucket.put_if(lease, b"late", revision) is None
+        assert await bucket.read_revision(lease) == winner
+        revision = winner[1]
+
+
+@in_loop
+async def test_a_conditional_write_whose_answer_is_lost_has_won(store):
+    url, through_proxy = store
+    lease, revision = f"{url}/lease", None
+    for data in (b"taken", b"renewed"):
+        with through_proxy(script=at_first_try("lose_answer", "^PUT")) as running:
+            revision = await storage.blob_store(url).put_if(lease, data, revision)
+        assert running.faults["lose_answer"] == 1
+        assert await storage.blob_store(url).read_revision(lease) == (data, revision)
+
+
+@pytest.mark.parametrize("store", ["azure", "gcs"], indirect=True)  # MinIO does bring it back
+@in_loop
+async def test_a_removed_object_is_not_brought_back_by_a_conditional_write(store):
+    url, _ = store
+    bucket, lease = storage.blob_store(url), f"{url}/lease"
+    revision = await bucket.put_if(lease, b"taken", None)
+    await storage.delete([lease])
+    assert await bucket.put_if(lease, b"renewed", revision) is None
+    assert read_tree(url) == {}
+
+
+def test_a_key_with_a_control_character_is_named(s3_service, s3_url):
+    s3_service.client().put_object(Bucket=s3_url[5:], Key="run/notes\x7f.txt")
+    with pytest.raises(StorageError, match=r"the key 'run/notes\\x7f.txt' has .* rename it"):
+        read_tree(f"{s3_url}/run")
+    odd = f"{s3_url}/out\x01"
+    for use in (storage.stat(odd), storage.walk(odd), storage.delete([odd])):
+        with pytest.raises(StorageError, match=r"out\\x01': a key cannot hold such characters"):
+            asyncio.run(use)
 
 
 def test_parts_are_within_s3s_limits_for_any_size():

@@ -1,4 +1,4 @@
-"""What every store must do. Each test runs on local files, S3 and Azure."""
+"""What every store must do. Each test runs on local files, S3, Azure and GCS."""
 
 import asyncio
 import pickle
@@ -28,6 +28,12 @@ ODD_NAMES = [
     "semi;colon,:@$!()",
     ".hidden",
 ]
+
+
+@pytest.fixture(params=["local", "s3", "azure", "gcs"])
+def store_url(request, tmp_path):
+    is_local = request.param == "local"
+    return str(tmp_path) if is_local else request.getfixturevalue(f"{request.param}_url")
 
 
 def stored(folder, data=DATA, name="file"):

@@ -1,8 +1,9 @@
 """A small HTTP server on loopback, for the mocks of services."""
 
+import http.client
 import re
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -43,6 +44,18 @@ def ranged(request, data, headers):
         return Answer(416)
     span = {"Content-Range": f"bytes {start}-{last}/{len(data)}"}
     return Answer(206, data[start : last + 1], headers | span)
+
+
+def forward(request, port):
+    """What the service on another loopback port answers. A signature stays valid."""
+    target = urlsplit(request.target)._replace(scheme="", netloc="").geturl()
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request(request.method, target, request.body or None, dict(request.headers))
+        answer = connection.getresponse()
+        headers = {name.title(): value for name, value in answer.getheaders()}
+        for name in ("Connection", "Transfer-Encoding"):
+            headers.pop(name, None)
+        return Answer(answer.status, answer.read(), headers)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import hmac
 import http.client
+import json
 import os
 import shutil
 import socket
@@ -21,7 +22,11 @@ from shardmill_workers import storage
 ACCESS_KEY, SECRET_KEY = "test", "testtest-secret"
 AZURE_ACCOUNT, AZURE_KEY = "shardmill", base64.b64encode(b"not a real account key").decode()
 
+VIRTUAL_HOST = "s3.localhost"
+"""MinIO takes what comes before this in a request's host for the bucket."""
+
 _CLOUD_PREFIXES = ("AWS_", "AZURE_", "AZURITE_", "GOOGLE_", "IDENTITY_ENDPOINT", "SERVICE_ACCOUNT")
+_CLOUD_PREFIXES += ("SHARDMILL_S3_",)
 _NOWHERE = "http://127.0.0.1:1"
 
 HERMETIC = {
@@ -40,6 +45,8 @@ HERMETIC = {
     "AZURE_MSI_ENDPOINT": _NOWHERE,
     "AZURE_ALLOW_HTTP": "true",
     "GOOGLE_BASE_URL": _NOWHERE,
+    "GCE_METADATA_HOST": _NOWHERE.removeprefix("http://"),
+    "GCE_METADATA_IP": _NOWHERE.removeprefix("http://"),
     "GOOGLE_SERVICE_ACCOUNT_KEY": (
         '{"disable_oauth": true, "client_email": "", "private_key": "", "private_key_id": ""}'
     ),
@@ -151,17 +158,27 @@ class S3Service:
         """The environment that reaches this service, or a proxy before it on `port`."""
         return {**HERMETIC, "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port or self.port}"}
 
-    def client(self):
+    def client(self, service="s3"):
         """botocore's client: a view of the store that owes nothing to shardmill."""
         import botocore.session
 
         return botocore.session.get_session().create_client(
-            "s3",
+            service,
             "us-east-1",
             endpoint_url=self.endpoint,
             aws_access_key_id=ACCESS_KEY,
             aws_secret_access_key=SECRET_KEY,
         )
+
+    def restricted_keys(self, policy):
+        """The variables of a user whom MinIO holds to an IAM policy."""
+        role = {"RoleArn": "arn:aws:iam::000000000000:role/test", "RoleSessionName": "test"}
+        keys = self.client("sts").assume_role(**role, Policy=json.dumps(policy))["Credentials"]
+        return {
+            "AWS_ACCESS_KEY_ID": keys["AccessKeyId"],
+            "AWS_SECRET_ACCESS_KEY": keys["SecretAccessKey"],
+            "AWS_SESSION_TOKEN": keys["SessionToken"],
+        }
 
     def new_bucket(self):
         from botocore.auth import S3SigV4Auth
@@ -218,6 +235,7 @@ def minio(parent=None):
         "MINIO_UPDATE": "off",
         "MINIO_CALLHOME_ENABLE": "off",
         "MINIO_BROWSER": "off",
+        "MINIO_DOMAIN": VIRTUAL_HOST,
     }
 
     def command(port, folder):

@@ -2,17 +2,18 @@
 
 import asyncio
 import atexit
-import random
-import threading
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from contextlib import aclosing, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import obstore
+from obstore.exceptions import AlreadyExistsError, PreconditionError
 
-from shardmill_workers.concurrency import map_bounded
+from shardmill_workers.concurrency import map_bounded, read_ahead
 from shardmill_workers.errors import PassingStorageError, StorageError
+from shardmill_workers.retrying import retried
 from shardmill_workers.sizes import KIB, MIB
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.base import (
@@ -24,20 +25,12 @@ from shardmill_workers.storage.base import (
     Traits,
     Writer,
 )
-from shardmill_workers.storage.blob_clients import (
-    Client,
-    new_client,
-    store_settings,
-    timeout_seconds,
-)
-from shardmill_workers.storage.blob_errors import (
-    BLOB_ERRORS,
-    MissingObjectError,
-    UnreachableError,
-    changed,
-    explain,
-)
+from shardmill_workers.storage.blob_clients import UPLOAD_PAUSE_SECONDS, Client
+from shardmill_workers.storage.blob_connection import MOST_REQUESTS, Connection
+from shardmill_workers.storage.blob_errors import CopyPendingError, CopyTooLargeError, DeniedError
 from shardmill_workers.storage.blob_writer import HELD_BYTES, BlobWriter, part_bytes_for
+from shardmill_workers.storage.network import MissingObjectError, changed, cut_short
+from shardmill_workers.storage.s3_copy import copy_in_parts
 from shardmill_workers.storage.scope import count_traffic, note_doubtful_upload
 
 if TYPE_CHECKING:
@@ -48,14 +41,20 @@ atexit.register(time.sleep, 0.02)
 
 T = TypeVar("T")
 
-MOST_REQUESTS = 32
 ONE_COPY_BYTES = 256 * MIB
 COPY_PART_BYTES = 128 * MIB
-_UPLOAD_PAUSE_SECONDS = 0.5
-_PAUSE_SECONDS = 0.05
+
+
+class Revision(NamedTuple):
+    """An object as one write left it. S3 and Azure compare the ETag, GCS the generation."""
+
+    e_tag: str | None
+    version: str | None
 
 
 def _key(location: str) -> str:
+    if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", location):
+        raise StorageError(f"cannot use {location!r}: a key cannot hold such characters")
     return locations.split_url(location)[2]
 
 
@@ -75,20 +74,30 @@ class BlobStore(Store):
 
     def __init__(self, scheme: str, bucket: str) -> None:
         self._scheme, self._bucket = scheme, bucket
-        self._timeout = timeout_seconds()
-        self._lock = threading.Lock()
-        self._settings: dict[str, Any] | None = None
-        self._clients: dict[int, Client] = {}
-        self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
-        self._has_answered = False
+        self._connection = Connection(scheme, bucket)
         self._aws_bucket: Bucket | None = None
 
     async def stat(self, location: str) -> FileInfo | None:
         if not (key := _key(location)):
             return None
-        with suppress(MissingObjectError):
+        try:
             return self._describe(await self._ask("read", location, obstore.head_async, key))
-        return None
+        except MissingObjectError:
+            return None
+        except DeniedError:
+            if await self._is_no_file(location):
+                return None
+            raise
+
+    async def _is_no_file(self, location: str) -> bool:
+        """Rights to `team/*` cover neither the key `team` nor the news that a key is missing."""
+        with suppress(DeniedError):
+            beside = await self.list_folder(locations.parent(location))
+            return all(file.location != location for file in beside.files)
+        with suppress(DeniedError):
+            await self.list_folder(location)
+            return True
+        return False
 
     async def list_folder(self, location: str) -> Listing:
         key = _key(location)
@@ -114,9 +123,7 @@ class BlobStore(Store):
         if part.length == 0:  # HTTP has no empty range
             return memoryview(b"")
         if end > file.size:  # the store would answer with less, and no error
-            raise StorageError(
-                f"{file.location} ends before byte {end:,}: it was cut short; copy it again"
-            )
+            raise cut_short(file.location, end)
 
         async def get(client: Client) -> memoryview:
             options: Any = {"range": (part.offset, end)}
@@ -142,28 +149,61 @@ class BlobStore(Store):
 
         await self._ask("write", location, send, body_bytes=sum(map(len, blocks)))
 
+    async def read_revision(self, location: str) -> tuple[bytes, Revision] | None:
+        """A small object whole, and what `put_if` needs to replace it; None if there is none."""
+
+        async def get(client: Client) -> tuple[bytes, Revision]:
+            answer = await obstore.get_async(client, _key(location))
+            revision = Revision(answer.meta["e_tag"], answer.meta["version"])
+            return bytes(await answer.bytes_async()), revision
+
+        with suppress(MissingObjectError):
+            return await self._ask("read", location, get)
+        return None
+
+    async def put_if(self, location: str, data: bytes, old: Revision | None) -> Revision | None:
+        """Write a small object if it is still `old`, or, given None, absent; else return None.
+
+        No other write may have the same `data`. It is how a write whose answer was lost is
+        recognized, and on S3 the ETag is its hash. A store that lacks conditions raises
+        `NotImplementedByStoreError`, or ignores them; MinIO does so once the object is removed.
+        """
+        mode: Any = {k: v for k, v in old._asdict().items() if v} if old else "create"
+
+        async def send(client: Client) -> Revision | None:
+            with suppress(AlreadyExistsError, PreconditionError):
+                done = await obstore.put_async(client, _key(location), data, mode=mode)
+                return Revision(done["e_tag"], done["version"])
+            return None
+
+        if written := await self._ask("write", location, send):
+            return written
+        found = await self.read_revision(location)
+        return found[1] if found and found[0] == data else None
+
     async def put_in_parts(
         self, location: str, blocks: AsyncIterator[Buffer], part_bytes: int, lanes: int
     ) -> None:
         """obstore retries each part. The whole cannot be repeated here: its bytes are gone."""
-        begun_at = 0.0
+        waited: float | None = None
 
-        async def once_begun() -> AsyncIterator[Buffer]:
-            nonlocal begun_at
-            begun_at = time.monotonic()
+        async def once_begun(asked_at: float) -> AsyncIterator[Buffer]:
+            nonlocal waited
+            waited = time.monotonic() - asked_at
             async for block in blocks:
                 yield block
 
-        count_traffic()
-        try:
-            client, asked_at = await self._client(part_bytes), time.monotonic()
-            await obstore.put_async(
-                client, _key(location), once_begun(), chunk_size=part_bytes, max_concurrency=lanes
+        def send(client: Client) -> Awaitable[object]:
+            if waited is not None:
+                raise PassingStorageError(f"cannot write {location}: the store refused a part")
+            parts = once_begun(time.monotonic())
+            return obstore.put_async(
+                client, _key(location), parts, chunk_size=part_bytes, max_concurrency=lanes
             )
-        except BLOB_ERRORS as error:
-            raise explain(error, "write", location) from None
+
+        await self._connection.send("write", location, send, part_bytes)
         # obstore does not tell when it asks again to begin an upload, but it pauses first.
-        if begun_at - asked_at >= _UPLOAD_PAUSE_SECONDS:
+        if (waited or 0) >= UPLOAD_PAUSE_SECONDS:
             note_doubtful_upload()
 
     async def delete(self, locations: Sequence[str]) -> None:
@@ -177,43 +217,63 @@ class BlobStore(Store):
         await map_bounded(remove, batches, MOST_REQUESTS)
 
     async def copy(self, source: FileInfo, target: str) -> None:
-        """Copy inside the store, whatever the size."""
+        """Copy inside the store, whatever the size. On Azure the target may be empty meanwhile."""
         keys = _key(source.location), _key(target)
-        if self._scheme == "s3" and source.size > ONE_COPY_BYTES:
-            part_bytes = max(COPY_PART_BYTES, part_bytes_for(source.size))
-            count_traffic(requests=2 + -(-source.size // part_bytes))
-            await asyncio.to_thread(
-                lambda: self._aws().copy_in_parts(*keys, source.size, part_bytes)
-            )
-            return
-        await self._ask("write", target, obstore.copy_async, *keys, body_bytes=source.size)
-        if self._scheme == "az":
-            await self._await_copy(source, target)
 
-    async def _await_copy(self, source: FileInfo, target: str) -> None:
-        """Azure may go on copying after it has answered; the target is empty until then."""
-        deadline = time.monotonic() + self._timeout * (4 + source.size / COPY_PART_BYTES)
-        while (copied := await self.stat(target)) is None or copied.size != source.size:
-            if time.monotonic() > deadline:
-                raise StorageError(f"cannot write {target}: the store did not finish copying it")
-            await asyncio.sleep(0.5)
+        def at_once() -> Awaitable[None]:
+            return self._ask("write", target, obstore.copy_async, *keys, body_bytes=source.size)
+
+        if self._scheme == "s3" and source.size > ONE_COPY_BYTES:
+            bucket = await self._aws()
+            starts = range(0, source.size, max(COPY_PART_BYTES, part_bytes_for(source.size)))
+            seconds = 2 * self._connection.timeout
+            await retried(lambda: copy_in_parts(bucket, *keys, starts), seconds)
+        elif self._scheme == "az":
+            # A copy that is under way may be a dead job's, of other bytes.
+            seconds = self._connection.timeout * (4 + source.size / COPY_PART_BYTES)
+            await retried(at_once, seconds, CopyPendingError)
+            await retried(lambda: self._require_copied(source, target), seconds, CopyPendingError)
+        else:
+            try:
+                await at_once()
+            except CopyTooLargeError:  # GCS allows 30 seconds, which a copy across regions may need
+                await self._copy_through_here(source, target)
+
+    async def _require_copied(self, source: FileInfo, target: str) -> None:
+        if (copied := await self.stat(target)) is None or copied.size != source.size:
+            raise CopyPendingError(f"cannot write {target}: the store did not finish copying it")
+
+    async def _copy_through_here(self, source: FileInfo, target: str) -> None:
+        step = self.traits.window_bytes
+        parts = (
+            ByteRange(source, at, min(step, source.size - at)) for at in range(0, source.size, step)
+        )
+        blocks = read_ahead(self._read, parts, self.traits.windows_ahead)
+        async with aclosing(blocks), self.create(target, source.size) as writer:
+            async for block in blocks:
+                await writer.write(block)
 
     async def abort_uploads(self, folder: str, chosen: Callable[[str], bool]) -> None:
         """End what dead writers began below a folder. Only S3 has a way to."""
 
-        def abort() -> None:
-            bucket = self._aws()
+        def abort(bucket: "Bucket") -> None:
             for key, upload in bucket.unfinished_uploads(f"{_key(folder)}/".lstrip("/")):
                 if chosen(self._location(key)):
                     bucket.abort_upload(key, upload)
 
         if self._scheme == "s3":
-            await asyncio.to_thread(abort)
+            await asyncio.to_thread(abort, await self._aws())
 
-    def _aws(self) -> "Bucket":
-        from shardmill_workers.storage.aws import Bucket
+    async def _aws(self) -> "Bucket":
+        access = await self._connection.s3_access()
 
-        self._aws_bucket = self._aws_bucket or Bucket(self._bucket, 2 * self._timeout)
+        def connect() -> "Bucket":
+            from shardmill_workers.storage.aws import Bucket
+
+            return Bucket(access, 2 * self._connection.timeout)
+
+        if self._aws_bucket is None or self._aws_bucket.access is not access:
+            self._aws_bucket = await asyncio.to_thread(connect)
         return self._aws_bucket
 
     def _location(self, key: str) -> str:
@@ -229,34 +289,6 @@ class BlobStore(Store):
         real = (file for file in files if file.size or file.location not in folders)
         return sorted(real, key=lambda file: file.location)
 
-    async def _client(self, body_bytes: int) -> Client:
-        # The time-out runs while a body is being sent, so large bodies get a more patient client.
-        patience = 1 if body_bytes <= MIB else 4 << (body_bytes // (32 * MIB)).bit_length()
-        return self._clients.get(patience) or await asyncio.to_thread(self._connect, patience)
-
-    def _connect(self, patience: int) -> Client:
-        with self._lock:
-            if self._settings is None:
-                try:
-                    self._settings = store_settings(self._scheme)
-                except StorageError as error:
-                    bucket = f"{self._scheme}://{self._bucket}"
-                    raise StorageError(f"cannot use {bucket}: {error}") from None
-            if patience not in self._clients:
-                pause = _UPLOAD_PAUSE_SECONDS if patience > 1 else _PAUSE_SECONDS
-                self._clients[patience] = new_client(
-                    self._scheme, self._bucket, self._settings, patience * self._timeout, pause
-                )
-            return self._clients[patience]
-
-    def _request_slots(self) -> asyncio.Semaphore:
-        loop = asyncio.get_running_loop()
-        if (slots := self._slots.get(loop)) is None:
-            living = {key: old for key, old in list(self._slots.items()) if not key.is_closed()}
-            slots = asyncio.Semaphore(MOST_REQUESTS)
-            self._slots = {**living, loop: slots}
-        return slots
-
     async def _ask(
         self,
         action: str,
@@ -265,28 +297,6 @@ class BlobStore(Store):
         *arguments: object,
         body_bytes: int = 0,
     ) -> T:
-        """Send a request that is safe to repeat.
-
-        obstore's own retries are brief, so that a wrong endpoint is reported soon. These outlast
-        the restart of a store that has answered before, and cover the faults that obstore leaves.
-        """
-        deadline, pause = time.monotonic() + 2 * self._timeout, 0.1
-        while True:
-            count_traffic()
-            try:
-                async with self._request_slots():
-                    answer = await request(await self._client(body_bytes), *arguments)
-            except BLOB_ERRORS as error:
-                failure = explain(error, action, location)
-            except PassingStorageError as error:
-                failure = error
-            else:
-                self._has_answered = True
-                return answer
-            never_there = isinstance(failure, UnreachableError) and not self._has_answered
-            if never_there:
-                raise StorageError(str(failure))
-            if not isinstance(failure, PassingStorageError) or time.monotonic() > deadline:
-                raise failure
-            await asyncio.sleep(pause * random.uniform(0.5, 1.5))
-            pause = min(2 * pause, 5)
+        return await self._connection.ask(
+            action, location, lambda client: request(client, *arguments), body_bytes
+        )

@@ -9,15 +9,19 @@ from typing import Any
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from shardmill_workers.errors import StorageError
+from shardmill_workers.storage.google_credentials import google_settings
+from shardmill_workers.storage.os_errors import explained
+from shardmill_workers.storage.s3_access import S3Access, from_environment
 
 Client = S3Store | AzureStore | GCSStore
 
+UPLOAD_PAUSE_SECONDS = 0.5
+_PAUSE_SECONDS = 0.05
 _PREFIXES = {"s3": "AWS", "az": "AZURE", "gs": "GOOGLE"}
 # obstore reads these itself only when it is given no client options at all.
 _CLIENT_OPTIONS = ("allow_invalid_certificates", "proxy_url", "proxy_excludes", "user_agent")
 _ENDPOINT_NAME = re.compile(r"(ENDPOINT_URL(_S3)?|^(AWS|AZURE_STORAGE)_ENDPOINT|^GOOGLE_BASE_URL)$")
 _KEY_NAME = re.compile(r"^AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|(DEFAULT_)?REGION)$")
-_TLS_OR_LOOPBACK = r"https://|http://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?(/|$)"
 _CONNECTION_STRING_FIELDS = {
     "AccountName": "account_name",
     "AccountKey": "account_key",
@@ -26,41 +30,21 @@ _CONNECTION_STRING_FIELDS = {
 }
 
 
-def timeout_seconds() -> float:
-    """How long a request may go without an answer."""
-    text = os.environ.get("SHARDMILL_STORAGE_TIMEOUT") or "30"
-    try:
-        if 0 < (seconds := float(text)) <= 86_400:
-            return seconds
-    except ValueError:
-        pass
-    raise StorageError(f"SHARDMILL_STORAGE_TIMEOUT must be seconds, above 0 up to 86400: {text!r}")
+def s3_access(bucket: str) -> S3Access:
+    _require_sendable_variables("s3")
+    access = S3Access.from_variables(bucket)
+    if access.needs_profile():
+        from shardmill_workers.storage.aws import with_profile
+
+        access = with_profile(access)
+    _require_sendable("the AWS profile's ENDPOINT_URL", access.service_address())
+    return access
 
 
-def store_settings(scheme: str) -> dict[str, Any]:
-    """The arguments for what obstore does not find by itself. May block, to find credentials."""
+def _require_sendable_variables(scheme: str) -> None:
     for name, value in os.environ.items():
         if value and name.startswith(f"{_PREFIXES[scheme]}_"):
             _require_sendable(name, value)
-    if scheme != "s3":
-        return {"config": _azure_config()} if scheme == "az" else {}
-    settings = _s3_settings()
-    config = settings.setdefault("config", {})
-    if endpoint := config.get("endpoint") or s3_endpoint_variable():
-        _require_sendable("the AWS profile's ENDPOINT_URL", endpoint)
-    if not _any_set("AWS_UNSIGNED_PAYLOAD") and _keeps_bytes_intact(endpoint):
-        config["unsigned_payload"] = True
-    return settings
-
-
-def s3_endpoint_variable() -> str | None:
-    names = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-    return next(filter(None, map(os.environ.get, names)), None)
-
-
-def _keeps_bytes_intact(endpoint: str | None) -> bool:
-    """Whether a body needs no SHA-256, which costs both ends more than moving it does."""
-    return endpoint is None or re.match(_TLS_OR_LOOPBACK, endpoint) is not None
 
 
 def _require_sendable(name: str, value: str) -> None:
@@ -72,8 +56,15 @@ def _require_sendable(name: str, value: str) -> None:
 
 
 def new_client(
-    scheme: str, bucket: str, settings: dict[str, Any], timeout: float, least_pause: float
+    scheme: str, bucket: str, s3: S3Access | None, timeout: float, patience: int, signed: bool
 ) -> Client:
+    """`patience` multiplies the time-out; with 0, retries end soon. May block, for credentials."""
+    _require_sendable_variables(scheme)
+    if s3 is not None:
+        settings = s3.settings(signed=signed)
+    else:
+        settings = {"config": _azure_config()} if scheme == "az" else google_settings(timeout)
+    timeout *= max(1, patience)
     options: dict[str, Any] = {
         "allow_http": True,  # matters only where the user has named an http:// endpoint
         "read_timeout": timedelta(seconds=timeout),
@@ -82,37 +73,23 @@ def new_client(
     for name in _CLIENT_OPTIONS:
         if value := os.environ.get(f"{_PREFIXES[scheme]}_{name.upper()}"):
             options[name] = value
-    if scheme == "s3" and (bundle := os.environ.get("AWS_CA_BUNDLE")):
-        options["root_certificate"] = Path(bundle).read_bytes()
-    backoff = {"init_backoff": timedelta(seconds=least_pause), "max_backoff": timedelta(seconds=4)}
+    if s3 is not None and s3.ca_bundle:
+        with explained("read the CA bundle", s3.ca_bundle):
+            options["root_certificate"] = Path(s3.ca_bundle).expanduser().read_bytes()
+    pause = timedelta(seconds=UPLOAD_PAUSE_SECONDS if patience > 1 else _PAUSE_SECONDS)
     retries = {
-        "max_retries": 6,
-        "retry_timeout": timedelta(seconds=min(3 * timeout, 240)),  # a signature lasts 5 minutes
-        "backoff": {**backoff, "base": 3},
+        "max_retries": 1000 if patience else 6,
+        "retry_timeout": timedelta(seconds=min(2 * timeout, 240)),  # a signature lasts 5 minutes
+        "backoff": {"init_backoff": pause, "max_backoff": timedelta(seconds=4), "base": 3},
     }
     kind: Any = {"s3": S3Store, "az": AzureStore, "gs": GCSStore}[scheme]
     client: Client = kind(bucket, client_options=options, retry_config=retries, **settings)
     return client
 
 
-def _any_set(*names: str) -> bool:
-    return any(os.environ.get(name) for name in names)
-
-
-def _s3_settings() -> dict[str, Any]:
-    if os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true", "yes", "on"):
-        return {}
-    config_file = os.path.expanduser(os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"))
-    if _any_set("AWS_ACCESS_KEY_ID") and not os.path.isfile(config_file):
-        return {}  # botocore has nothing to add, and is slow to import
-    from shardmill_workers.storage.aws import profile_settings
-
-    return profile_settings()
-
-
 def _azure_config() -> dict[str, str]:
     """Read the variables of the `az` command, which obstore does not know."""
-    if _any_set("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_USE_EMULATOR"):
+    if from_environment("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_USE_EMULATOR"):
         return {}
     pairs = os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";")
     fields = dict(pair.strip().split("=", 1) for pair in pairs if "=" in pair)

@@ -6,13 +6,14 @@ import re
 from obstore import exceptions
 
 from shardmill_workers.errors import PassingStorageError, StorageError
+from shardmill_workers.storage.network import MissingObjectError, UnreachableError, changed
 
 BLOB_ERRORS = (exceptions.BaseError, OSError, ValueError, NotImplementedError)
 
 _SETTINGS = {
     "s3": "AWS_ENDPOINT_URL and AWS_REGION",
     "az": "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ENDPOINT",
-    "gs": "the network",
+    "gs": "the network and GOOGLE_BASE_URL",
 }
 _CREDENTIALS = {
     "s3": "AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
@@ -20,14 +21,19 @@ _CREDENTIALS = {
     "gs": "GOOGLE_APPLICATION_CREDENTIALS or the machine's service account",
 }
 _WRONG_REGION = "the bucket is in another region; set AWS_REGION to the bucket's"
+_GZIP_ENCODED = (
+    "it is stored with Content-Encoding: gzip, so GCS serves neither its length nor parts of it; "
+    "upload it again without -z, or keep it as a gzip file by "
+    "`gcloud storage objects update --clear-content-encoding`"
+)
+# A batch is answered with success, and holds each object's own status (Azure) or code (S3).
+_OF_BATCH = r"(?s)(?:Bulk delete|DeleteObjects) request failed.*\(code: (\w{1,64})\)"
 _FULL = "the store is full or its quota is used up; free some space or choose another destination"
 _CAUSES = {
     "NoSuchBucket": "the bucket does not exist; check its name, or create it",
     "ContainerNotFound": "the container does not exist; check its name, or create it",
     "InvalidBucketName": "that is not a valid name for a bucket",
     "InvalidResourceName": "that is not a valid name for a container or blob",
-    "AuthorizationHeaderMalformed": _WRONG_REGION,
-    "IllegalLocationConstraintException": _WRONG_REGION,
     "RequestTimeTooSkewed": "this machine's clock is wrong; set it",
     "InvalidObjectState": "the object is archived; restore it first",
     "BlobArchived": "the blob is archived; rehydrate it first",
@@ -35,25 +41,40 @@ _CAUSES = {
     "XMinioStorageFull": _FULL,
     "XMinioAdminBucketQuotaExceeded": _FULL,
 }
-_BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
-_PASSING_CODES = {"RequestTimeout", "IncompleteBody", "InternalError", "SlowDown"}
+_REGION_CODES = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException"}
+_DENIAL_CODES = {"AccessDenied", "ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
+_PASSING_CODES = {
+    "RequestTimeout",
+    "IncompleteBody",
+    "InternalError",
+    "SlowDown",
+    "ServiceUnavailable",
+}
 # The answers to completing an upload a second time, after the first answer was lost.
 _PASSING_CODES |= {"NoSuchUpload", "InvalidBlockList"}
 _SECRET_NAME = re.compile(r"^(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|STRING|ENDPOINT|URL)")
 
 
-class MissingObjectError(StorageError):
+class DeniedError(StorageError):
     pass
 
 
-class UnreachableError(PassingStorageError):
-    """No connection could be made."""
+class WrongRegionError(StorageError):
+    """Or so it seems. `region` is the right one, if the answer names it."""
+
+    region: str | None = None
 
 
-def changed(location: str) -> StorageError:
-    return StorageError(
-        f"{location} changed while the job ran; run it again once nothing writes there"
-    )
+class NotImplementedByStoreError(StorageError):
+    pass
+
+
+class CopyTooLargeError(StorageError):
+    pass
+
+
+class CopyPendingError(StorageError):
+    """Azure is still copying to this blob."""
 
 
 def redacted(text: str) -> str:
@@ -71,16 +92,23 @@ def _found(pattern: str, text: str) -> str:
 def explain(error: Exception, action: str, location: str) -> StorageError:
     """Of the store's answer only its status and code are kept: the rest may echo credentials."""
     text, _, detail = str(error).partition("\n\nDebug source:")
-    status = int(_found(r"status code: (\d{3})", text) or 0)
-    code = _found(r"<Code>(\w{1,64})</Code>", text)
-    answer = " ".join(filter(None, [str(status or ""), code]))
     scheme, failure = location[:2], f"cannot {action} {location}"
+    if isinstance(error, exceptions.InvalidPathError):
+        key = _found(r'(?s)Path "(.*?)"(?::| contained)', text)
+        return StorageError(
+            f"{failure}: the key {key!r} has '//', '.', '..' or a control character; rename it"
+        )
+    own = _found(_OF_BATCH, text)
+    status = int(own if own.isdecimal() else _found(r"status code: (\d{3})", text) or 0)
+    code = _found(r"<Code>(\w{1,64})</Code>", text) or ("" if own.isdecimal() else own)
+    answer = " ".join(filter(None, [str(status or ""), code]))
+    refusal = f"{failure}: the store refuses ({answer}); check {_SETTINGS[scheme]}"
     if code in _CAUSES:
         return StorageError(f"{failure}: {_CAUSES[code]}")
     if isinstance(error, exceptions.PreconditionError) or status in (412, 416):
         return changed(location)
-    if status in (401, 403) or code in _BAD_CREDENTIALS:
-        return StorageError(
+    if status in (401, 403) or code in _DENIAL_CODES:
+        return DeniedError(
             f"{failure}: access denied ({answer}); check the credentials "
             f"({_CREDENTIALS[scheme]}) and what they may do in this bucket"
         )
@@ -88,16 +116,22 @@ def explain(error: Exception, action: str, location: str) -> StorageError:
         return PassingStorageError(f"{failure}: the store answers {answer}; try again later")
     if isinstance(error, FileNotFoundError):
         return MissingObjectError(f"{failure}: it does not exist, or was removed while the job ran")
-    if "redirect without LOCATION" in text:
-        return StorageError(f"{failure}: {_WRONG_REGION}")
-    if status:
-        return StorageError(f"{failure}: the store refuses ({answer}); check {_SETTINGS[scheme]}")
-    if "Could not parse path" in text or isinstance(error, UnicodeError):
-        return StorageError(f"cannot {action} {location!r}: a key cannot hold such characters")
-    if isinstance(error, exceptions.InvalidPathError):
-        return StorageError(
-            f"{failure}: a key in it has '//', '.', '..' or a control character; rename that key"
-        )
+    if code in _REGION_CODES or "redirect without LOCATION" in text:
+        moved = WrongRegionError(f"{failure}: {_WRONG_REGION}")
+        moved.region = _found(r"<Region>([\w-]+)</Region>", text)
+        return moved
+    if (status, code) == (400, ""):  # the answer to a HEAD has no body to say more
+        return WrongRegionError(refusal)
+    if status == 501:
+        return NotImplementedByStoreError(refusal)
+    if status == 413:
+        return CopyTooLargeError(refusal)
+    if code == "PendingCopyOperation":
+        return CopyPendingError(f"{failure}: the store did not finish an earlier copy to it")
+    if answer:
+        return StorageError(refusal)
+    if scheme == "gs" and re.search("Content-Length Header missing|non-partial response", text):
+        return StorageError(f"{failure}: {_GZIP_ENCODED}")
     if "credential" in text.lower() or "token request" in text.lower():
         return StorageError(f"{failure}: found no usable credentials; check {_CREDENTIALS[scheme]}")
     if "certificate" in detail.lower():

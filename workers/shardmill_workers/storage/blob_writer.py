@@ -2,17 +2,14 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator, Collection
+from typing import Protocol
 
 from shardmill_workers.concurrency import uninterrupted
 from shardmill_workers.errors import StorageError
 from shardmill_workers.sizes import KIB, MIB, format_size
 from shardmill_workers.storage.base import Buffer, Writer
 from shardmill_workers.storage.scope import count_traffic
-
-if TYPE_CHECKING:
-    from shardmill_workers.storage.blob import BlobStore
 
 MOST_PARTS = 10_000
 HELD_BYTES = 24 * MIB
@@ -28,12 +25,20 @@ def part_bytes_for(size: int | None) -> int:
     return max(_PART_BYTES, -(-size // (MOST_PARTS * MIB)) * MIB)
 
 
+class Uploader(Protocol):
+    async def put(self, location: str, blocks: Collection[Buffer]) -> None: ...
+
+    async def put_in_parts(
+        self, location: str, blocks: AsyncIterator[Buffer], part_bytes: int, lanes: int
+    ) -> None: ...
+
+
 class _AbandonedError(Exception):
     """Raised into obstore's upload, which then aborts it. Cancelling would leave it dangling."""
 
 
 class BlobWriter(Writer):
-    def __init__(self, store: "BlobStore", location: str, size: int | None) -> None:
+    def __init__(self, store: Uploader, location: str, size: int | None) -> None:
         self._store, self._location = store, location
         self._part_bytes = part_bytes_for(size)
         self._held_back = _ONE_REQUEST_BYTES if (size or 0) <= _ONE_REQUEST_BYTES else 0
