@@ -38,6 +38,7 @@ def analyze(
     tokens_key: str | int | None = None,
     workers: int | None = None,
     overwrite: bool = False,
+    dry_run: bool = False,
 ) -> dict[str, Any]:
     """Do what `shardmill analyze` does, and return its result or raise `ShardmillError`.
 
@@ -71,6 +72,7 @@ def analyze(
             pad_id=pad_id,
             vocab_size=vocab_size,
             overwrite=overwrite,
+            dry_run=dry_run,
             loan=loan,
             batch_size=batch_size,
         )

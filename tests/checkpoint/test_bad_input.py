@@ -125,6 +125,43 @@ def test_other_folders_are_refused_by_name(files, message, tmp_path):
         convert(tmp_path / "in", tmp_path / "out")
 
 
+def test_an_optimizer_state_that_wraps_its_tensors_is_no_scalar(tmp_path):
+    def wrap(tree):
+        state = tree["optimizer_state_dict"]["base_optimizer_state"]["state"][0]
+        state["exp_avg"] = [state["exp_avg"], torch.ones(4)]
+
+    tag = copy_of(CASE, tmp_path)
+    for rank in range(3):
+        rewrite(shard(tag, rank), wrap)
+    with pytest.raises(ShardmillError, match=r"'exp_avg' .* wraps its tensors"):
+        convert(tag, tmp_path / "out", format="zero", dp=2)
+    convert(tag, tmp_path / "out", format="safetensors")
+
+
+def test_int8_codes_without_their_scales_are_not_exported_as_weights(tmp_path):
+    def quantize(tree):
+        fragments = tree["frozen_param_fragments"]
+        fragments.update((name, part.detach().to(torch.int8)) for name, part in fragments.items())
+
+    tag = copy_of("z3-tied-frozen-buffers", tmp_path)
+    for path in tag.glob("*model_states.pt"):
+        rewrite(path, quantize)
+    with pytest.raises(ShardmillError, match="zero_quantized_nontrainable_weights"):
+        convert(tag, tmp_path / "out", format="safetensors")
+    convert(tag, tmp_path / "out", format="safetensors", trainable_only=True)
+
+
+def test_verify_never_compares_an_output_with_itself(tmp_path):
+    tag = copy_of(CASE, tmp_path)
+    convert(tag.parent, out := tag.parent / "out", format="zero", dp=2, set_latest=True)
+    assert verify(tag.parent, out)["source"] == str(tag)
+    os.truncate(shard(tag, 0), 5000)
+    with pytest.raises(ShardmillError, match="damaged"):
+        verify(tag.parent, out)
+    with pytest.raises(ShardmillError, match="compared with itself"):
+        verify(out, out)
+
+
 class Command:
     def __init__(self, line):
         self.line = line

@@ -1,7 +1,6 @@
 """transformers, peft and FSDP load the exports, and DeepSpeed's scripts judge the drop-ins."""
 
 import os
-import shutil
 
 import pytest
 import torch
@@ -78,7 +77,7 @@ def test_fsdp_restores_the_model_and_optimizer_on_two_ranks(live, case, tmp_path
 
 
 @pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "bf16"), (torch.float16, "fp16")])
-def test_casts_round_as_torch_does_and_warn_of_overflow(dtype, name, tmp_path):
+def test_casts_round_as_torch_does_and_refuse_to_overflow(dtype, name, tmp_path):
     state = random_state({"model.edges": (1 << 17,), "model.tame": (9,), "other": (2,)})
     # Every exponent, with the mantissas at and around each tie.
     tops = torch.arange(1 << 14, dtype=torch.int32) << 18
@@ -86,11 +85,14 @@ def test_casts_round_as_torch_does_and_warn_of_overflow(dtype, name, tmp_path):
     edges = (tops[:, None] | lows).flatten().view(torch.float32).nan_to_num(0, torch.inf)
     state["model.edges", "fp32"] = edges
     tag = write_zero(tmp_path / "tag", state, [["model.edges", "model.tame", "other"]], 3)
-    result = convert(tag, tmp_path / "out", format="safetensors", dtype=name, strip_prefix="model")
+    options = {"format": "safetensors", "dtype": name, "strip_prefix": "model"}
+    with pytest.raises(ShardmillError, match=r"overflow.*model\.edges;"):
+        convert(tag, tmp_path / "out", **options)
+    edges[edges.to(dtype).isinf() & edges.isfinite()] = 0
+    write_zero(tmp_path / "tag", state, [["model.edges", "model.tame", "other"]], 3)
+    convert(tag, tmp_path / "out", **options)
     weights = {key.removeprefix("model."): t for (key, s), t in state.items() if s == "fp32"}
     assert_same_bits(read_weights(tmp_path / "out"), {k: t.to(dtype) for k, t in weights.items()})
-    (warning,) = result["warnings"]
-    assert "overflow" in warning and "model.edges;" in warning
     with pytest.raises(ShardmillError, match="no name starts with"):
         convert(tag, tmp_path / "other", format="safetensors", strip_prefix="module.")
 
@@ -115,7 +117,8 @@ def test_zero_to_fp32_writes_what_the_script_does(flags, keywords, tmp_path, mon
     run, theirs = copy_of("z3-tied-frozen-buffers", tmp_path).parent, tmp_path / "theirs"
     convert_zero_checkpoint_to_fp32_state_dict(run, theirs, **keywords)
     (name,) = os.listdir(theirs)
-    (run / name.replace("model.", "model-00001-of-00002.")).write_text("stale")
+    earlier = shardmill("zero_to_fp32", ".", ".", *flags, "--max_shard_size", "2KB", cwd=run)
+    assert earlier.returncode == 0 and name not in os.listdir(run)
     done = shardmill("zero_to_fp32", ".", ".", *flags, cwd=run)
     assert done.returncode == 0, done.stderr
     assert sorted(os.listdir(run)) == ["global_step3", "latest", name]
@@ -129,11 +132,11 @@ def test_ds_to_universal_writes_what_the_script_does(live, case, tmp_path):
     flags += ["--num_merge_workers", 1, "--output_folder"]
     output, succeeded = live.run("peer_universal", *flags, theirs)
     assert succeeded, output
-    shutil.copytree(theirs / "zero", ours / "zero/stale")
+    convert(source("z2-sgd"), ours)
     (ours / "notes.txt").write_text("mine")
     done = shardmill("ds_to_universal", *flags, ours)
     assert done.returncode == 0, done.stderr
-    assert (ours / "notes.txt").exists() and not (ours / "zero/stale").exists()
+    assert (ours / "notes.txt").exists() and not list(ours.glob("zero/*/momentum_buffer.pt"))
     assert (ours.parent / "latest_universal").read_text() == "out"
 
     def read(folder):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from shardmill_workers.errors import ShardmillError, UsageError
-from tests.support.checkpoints import DATA, convert, copy_of, inspect, source
+from tests.support.checkpoints import DATA, convert, copy_of, inspect, rewrite, source
 from tests.support.files import read_tree
 from tests.support.jobs import shardmill
 
@@ -180,15 +180,43 @@ def test_the_global_batch_is_kept_or_its_loss_is_warned_of(tmp_path):
     ("case", "fault"),
     [
         ("z2-plain-dp3", None),
-        ("z2-tied-frozen-buffers", "frozen"),
-        ("z3-subgroups-groups", "learning rate"),
-        ("z2-round-robin", "round_robin_gradients"),
         ("z2-dp8-padding", "only padding"),
-        ("moe-z2-ep2", "experts"),
         ("z3-adagrad", "exp_avg.pt"),
         ("z2-muon", "Muon"),
     ],
 )
-def test_faults_of_the_universal_loader_are_warned_of(case, fault, tmp_path):
-    warnings = convert(source(case), tmp_path / "out")["warnings"]
+def test_loud_faults_of_the_universal_loader_are_warned_of(case, fault, tmp_path):
+    warnings = convert(source(case), tmp_path / "out", allow_loader_faults=False)["warnings"]
     assert any(fault in w and "--format zero" in w for w in warnings) if fault else not warnings
+
+
+@pytest.mark.parametrize(
+    ("case", "fault"),
+    [
+        ("z2-tied-frozen-buffers", "frozen"),
+        ("z3-subgroups-groups", "learning rate"),
+        ("z2-round-robin", "round_robin_gradients"),
+        ("moe-z2-ep2", "experts"),
+    ],
+)
+def test_its_silent_faults_are_refused(case, fault, tmp_path):
+    with pytest.raises(ShardmillError, match=f"{fault}.*--format zero --dp N"):
+        convert(source(case), tmp_path / "out", allow_loader_faults=False)
+    assert fault in convert(source(case), tmp_path / "out", allow_loader_faults=True)["warnings"][0]
+
+
+def test_the_drop_in_refuses_them_too(tmp_path):
+    tag = source("z2-round-robin") / "global_step3"
+    line = ("ds_to_universal", "--input_folder", tag, "--output_folder", tmp_path / "out")
+    assert "--format zero" in shardmill(*line).stderr and not any(tmp_path.iterdir())
+    assert shardmill(*line, "--allow-loader-faults").returncode == 0
+
+
+def test_newest_complete_follows_a_roll_back(tag):
+    run, options = tag.parent, {"tag": "newest-complete", "if_needed": True, "overwrite": True}
+    later = shutil.copytree(tag, run / "global_step6")
+    rewrite(later / "mp_rank_00_model_states.pt", lambda tree: tree.update(global_steps=6))
+    assert convert(run, run / "dp2", format="zero", dp=2, **options)["step"] == 6
+    shutil.rmtree(later)
+    assert convert(run, run / "dp2", format="zero", dp=2, **options)["step"] == 3
+    assert inspect(run / "dp2")["step"] == 3

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 
 from shardmill_workers import storage
 from shardmill_workers.checkpoint import geometry
+from shardmill_workers.checkpoint.requests import ConvertRequest
+from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.storage import FileInfo
 from shardmill_workers.transfer import fetching, outputs, packing
 from shardmill_workers.transfer.content import Constant, Entry, Run, Slice
@@ -28,6 +30,7 @@ from tests.support.checkpoints import (
     verify,
 )
 from tests.support.files import read_tree, write_tree
+from tests.support.jobs import run
 from tests.support.synthetic import STEP, random_state, write_zero
 
 SHAPES = st.lists(st.integers(0, 7), max_size=3).map(tuple)
@@ -213,6 +216,18 @@ def test_files_that_several_tasks_write_are_whole(stage, dp, page, tmp_path, mon
     convert(tag, tmp_path / "zero", format="zero", dp=20 - dp, stage=5 - stage)
     for name in ("universal", "torch", "dcp", "zero"):
         assert verify(tag, tmp_path / name)["ok"]
+
+
+def test_no_file_has_two_writers_when_a_job_spans_machines(tmp_path, monkeypatch):
+    class Cluster(InlineEngine):
+        spans_machines = True
+
+    monkeypatch.setattr(outputs, "_LEAST_TASK_BYTES", 1 << 20)
+    monkeypatch.delattr(storage, "write_at")
+    state = random_state({"large": (1031, 1021)})
+    tag = write_zero(tmp_path / "tag", state, [["large"]], 2)
+    run(ConvertRequest(source=str(tag), destination=f"{tmp_path}/out"), engine=Cluster())
+    assert_same_bits(read_universal(tmp_path / "out"), state)
 
 
 @seeded

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from argparse import Namespace
 
 import pytest
@@ -103,9 +104,18 @@ def test_replicas_that_differ_are_named(tmp_path):
         state[EMBEDDING, "fp32"][0, 0] += mp == 3
 
     expected = write_megatron(tmp_path / "tag", change=drift)
-    warnings = convert(tmp_path / "tag", tmp_path / "out")["warnings"]
-    (warning,) = (warning for warning in warnings if "should be equal" in warning)
-    assert warning.endswith(f"3.input_layernorm.weight, {EMBEDDING}")
+    patterns, file = {"parameter_to_average_patterns": ["4.mlp.averaged"]}, tmp_path / "p.json"
+    for name in ("3.input_layernorm.weight", EMBEDDING):
+        file.write_text(json.dumps(patterns))
+        with pytest.raises(ShardmillError, match=f"of {name} should be equal") as raised:
+            convert(tmp_path / "tag", tmp_path / "out", tp_patterns=str(file))
+        assert not (tmp_path / "out").exists()
+        for key, advised in json.loads(re.search("{.*}", str(raised.value))[0]).items():
+            patterns.setdefault(key, []).extend(advised)
+    file.write_text(json.dumps(patterns))
+    convert(tmp_path / "tag", tmp_path / "out", tp_patterns=str(file))
+    norm = expected["3.input_layernorm.weight", "exp_avg"]
+    norm[5] = (norm[5] + (norm[5] + 1)) / 2
     assert_same_bits(read_universal(tmp_path / "out"), expected)
 
 
@@ -139,10 +149,15 @@ def test_wrong_patterns_are_refused(text, message, tmp_path):
         convert(tmp_path / "tag", tmp_path / "out", tp_patterns=str(tmp_path / "p.json"))
 
 
-def test_a_replica_that_no_pattern_names_is_noticed(tmp_path):
-    write_megatron(tmp_path / "tag", info=INFO | {"tp_replicated_parameter_patterns": []})
-    warnings = convert(tmp_path / "tag", tmp_path / "out")["warnings"]
-    assert any("look equal: 3.input_layernorm.weight;" in warning for warning in warnings)
+@pytest.mark.parametrize("drift", [0, 1e-4])
+def test_a_replica_that_no_pattern_names_is_not_joined_on_a_guess(drift, tmp_path):
+    info, name = INFO | {"tp_replicated_parameter_patterns": []}, "3.input_layernorm.weight"
+    write_megatron(tmp_path / "tag", info, lambda state, mp: state[name, "fp32"].add_(drift * mp))
+    with pytest.raises(ShardmillError, match=f"{name} join.*tp_replicated_parameter_patterns"):
+        convert(tmp_path / "tag", tmp_path / "out")
+    (tmp_path / "p.json").write_text('{"parameter_with_column_parallelism_patterns": [".*norm"]}')
+    convert(tmp_path / "tag", tmp_path / "out", tp_patterns=str(tmp_path / "p.json"))
+    assert read_universal(tmp_path / "out")[name, "fp32"].shape == (12,)
 
 
 @settings(max_examples=80, deadline=None, derandomize=True, database=None)

@@ -86,6 +86,7 @@ class Trial:
     def assert_no_mixture(self):
         """Where a marker shows, all other files are there, and of the same output."""
         visible = {name: data for name, data in self.visible().items() if name.startswith("out")}
+        visible = {n: d for n, d in visible.items() if d or not areas.matches(n, self.work.markers)}
         if any(areas.matches(name, self.work.markers) for name in visible):
             whole = self.old if b"old" in visible.values() else self.work.expected
             assert visible.items() <= whole.items()

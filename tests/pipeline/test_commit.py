@@ -10,11 +10,12 @@ import pytest
 
 from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.errors import ShardmillError, StorageError
+from shardmill_workers.pipeline import renames
 from shardmill_workers.pipeline.runner import JobControl
 from shardmill_workers.storage.blob import BlobStore
-from tests.pipeline.trees import NEIGHBOURS, NEW, OLD, OWNS, assert_holds, below
+from tests.pipeline.trees import MINE, NEIGHBOURS, NEW, OLD, OWNS, assert_holds, below
 from tests.support.files import read_tree, write_tree
-from tests.support.jobs import in_loop, run, start, until
+from tests.support.jobs import in_loop, run, start, stop, until
 from tests.support.toy import Copy
 
 
@@ -29,8 +30,69 @@ def test_an_output_is_made_refused_and_replaced(store_url, source, owns):
     with pytest.raises(ShardmillError, match=f"{store_url}/deep/out.*pass --overwrite"):
         run(request)
     assert_holds(store_url, kept | below("deep/out", NEW | OLD))
-    run(replace(request, overwrite=True))
+    kept |= below("deep/out", MINE)
+    write_tree(store_url, kept)
+    run(replace(request, overwrite=True, replaces=tuple(OLD)))
     assert_holds(store_url, kept | below("deep/out", NEW))
+
+
+def test_a_dry_run_refuses_and_tells_as_the_job_would_and_changes_nothing(place, source, script):
+    write_tree(place, OLD | MINE)
+    request = Copy(source=source, destination=place, dry_run=True, script=script)
+    with pytest.raises(ShardmillError, match="pass --overwrite"):
+        run(request)
+    result = run(replace(request, overwrite=True, replaces=(*OLD, "long.gone")))
+    assert result["removes"] == sorted(below(place, OLD))
+    assert sorted(result["writes"]) == sorted(below(place, NEW))
+    assert script.started() == []
+    assert_holds(place, OLD | MINE)
+
+
+def test_what_arrives_as_the_folders_are_exchanged_is_kept(tmp_path, source, monkeypatch):
+    def exchange(*folders, real=renames.exchange):
+        write_tree(tmp_path / "out", MINE)
+        return real(*folders)
+
+    write_tree(tmp_path / "out", OLD)
+    monkeypatch.setattr(renames, "exchange", exchange)
+    run(Copy(source=source, destination=f"{tmp_path}/out", overwrite=True, replaces=tuple(OLD)))
+    assert_holds(f"{tmp_path}/out", NEW | MINE)
+
+
+@pytest.mark.parametrize("mine", [{"sub": b"a file"}, {"a.bin/notes": b"in a folder"}])
+def test_a_name_that_is_taken_by_another_kind_of_entry_is_refused(tmp_path, source, mine):
+    write_tree(tmp_path / "out", mine)
+    with pytest.raises(StorageError, match="is in the way"):
+        run(Copy(source=source, destination=f"{tmp_path}/out", overwrite=True))
+    assert_holds(f"{tmp_path}/out", mine)
+
+
+@in_loop
+async def test_a_cancel_spares_what_another_writer_put_there(place, source, script):
+    script.order("hold", "sub/b.bin")
+    job = start(Copy(source=source, destination=f"{place}/out", script=script), InlineEngine(1))
+    await until(script.holding, job)
+    write_tree(f"{place}/out", MINE)
+    await stop(job)
+    assert_holds(place, below("out", MINE))
+
+
+@pytest.mark.parametrize("before", ["", "step3"])
+@in_loop
+async def test_a_pointer_that_changes_meanwhile_is_left_alone(place, source, script, before):
+    write_tree(place, {"latest": before.encode()} if before else {})
+    script.order("hold", "sub/b.bin")
+    options = {"pointers": ((f"{place}/latest", "out", before),), "script": script}
+    control = JobControl()
+    job = start(
+        Copy(source=source, destination=f"{place}/out", **options), InlineEngine(1), control
+    )
+    await until(script.holding, job)
+    write_tree(place, {"latest": b"step9"})
+    script.release()
+    await job
+    assert_holds(place, below("out", NEW) | {"latest": b"step9"})
+    assert "left alone" in control.warnings[0]
 
 
 def test_a_bucket_or_an_empty_folder_can_be_the_destination(store_url, source):
@@ -89,27 +151,13 @@ async def test_markers_and_pointers_appear_last(store_url, source, script):
 
 
 @pytest.mark.parametrize("failing", ["a.bin", "sub/b.bin"])
-def test_a_failed_overwrite_keeps_a_local_output_and_never_mixes(place, source, script, failing):
+def test_a_failed_overwrite_keeps_the_old_output(place, source, script, failing):
     write_tree(place, OLD)
     script.order("fail", failing)
     request = Copy(source=source, destination=place, overwrite=True, script=script)
     with pytest.raises(ShardmillError, match="told to fail"):
         run(request, engine=InlineEngine(1))
-    has_replaced_an_object = place.startswith("s3:") and failing != "a.bin"
-    assert_holds(place, {"sub/gone.bin": b"old"} if has_replaced_an_object else OLD)
-
-
-@in_loop
-async def test_an_old_output_of_another_format_never_looks_whole(s3_url, source, script):
-    write_tree(s3_url, {"a.bin": b"old", "its.own.marker": b"old"})
-    script.order("hold", "sub/b.bin")
-    options = {"overwrite": True, "clears_first": True, "script": script}
-    job = start(Copy(source=source, destination=s3_url, **options), InlineEngine(1))
-    await until(script.holding, job)
-    assert b"old" not in read_tree(s3_url).values()
-    script.release()
-    await job
-    assert_holds(s3_url, NEW)
+    assert_holds(place, OLD)
 
 
 def test_a_file_is_no_destination(place, source):
@@ -185,7 +233,7 @@ def test_outputs_follow_umask_and_setgid(tmp_path, source, shared):
 def test_a_link_or_the_working_folder_stays_what_it_is(tmp_path, source, monkeypatch):
     write_tree(tmp_path / "real", OLD)
     (tmp_path / "link").symlink_to("real")
-    run(Copy(source=source, destination=f"{tmp_path}/link", overwrite=True))
+    run(Copy(source=source, destination=f"{tmp_path}/link", overwrite=True, replaces=tuple(OLD)))
     assert (tmp_path / "link").is_symlink()
     monkeypatch.chdir(tmp_path / "real")
     run(Copy(source=source, destination=".", overwrite=True))

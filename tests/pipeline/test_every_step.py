@@ -16,13 +16,14 @@ from shardmill_workers.errors import ShardmillError, StorageError
 from shardmill_workers.pipeline import renames
 from shardmill_workers.pipeline.runner import JobControl, discard_job
 from shardmill_workers.storage.blob import BlobStore
-from tests.pipeline.trees import NEIGHBOURS, NEW, OLD, OWNS, assert_holds, below
+from tests.pipeline.trees import MINE, NEIGHBOURS, NEW, OLD, OWNS, assert_holds, below
 from tests.support.files import read_tree, write_tree
 from tests.support.jobs import run
-from tests.support.toy import Copy
+from tests.support.toy import Copy, Unplannable
 
 ENGINE = InlineEngine(1)
-LOCAL = ["new", "exchange", "two renames", "owns"]
+LOCAL = ["new", "exchange", "two renames", "owns", "shared"]
+BLOB = ["blob new", "blob overwrite", "blob owns"]
 
 
 @dataclass
@@ -47,7 +48,7 @@ class Case:
 
     def assert_whole_or_unmarked(self):
         visible = self.visible()
-        assert "a.index" not in visible or visible in (self.old, NEW)
+        assert not visible.get("a.index") or visible in (self.old, NEW)  # an empty one is none
         assert "latest" not in read_tree(self.top) or visible == NEW
 
     def assert_done(self):
@@ -74,10 +75,12 @@ def cases(request, source, tmp_path, monkeypatch):
         for step in itertools.count():
             top, old = f"{place}/{step}", {} if "new" in mode else OLD
             owns, kept = (OWNS, NEIGHBOURS) if "owns" in mode else (None, {})
+            kept = MINE if mode in ("shared", "blob overwrite") else kept
             write_tree(f"{top}/out", old | kept)
             options = {
                 "overwrite": bool(old),
                 "owns": owns,
+                "replaces": tuple(old),
                 "pointers": ((f"{top}/latest", "out"),),
             }
             yield (
@@ -131,7 +134,7 @@ def break_off(case, step, *, for_good):
     return reached.is_set()
 
 
-@pytest.mark.parametrize("cases", [*LOCAL, "blob new", "blob owns"], indirect=True)
+@pytest.mark.parametrize("cases", LOCAL + BLOB, indirect=True)
 def test_a_crash_shows_no_mixture_and_the_next_attempt_finishes(cases):
     for step, case in cases:
         if not break_off(case, step, for_good=True):
@@ -143,7 +146,7 @@ def test_a_crash_shows_no_mixture_and_the_next_attempt_finishes(cases):
     assert step > 10
 
 
-@pytest.mark.parametrize("cases", [*LOCAL, "blob new"], indirect=True)
+@pytest.mark.parametrize("cases", LOCAL + BLOB, indirect=True)
 def test_a_crashed_job_that_is_cancelled_leaves_the_old_output_or_the_new(cases):
     for step, case in cases:
         if not break_off(case, step, for_good=True):
@@ -163,8 +166,27 @@ def test_a_job_that_fails_leaves_the_old_local_output_whole(cases):
     assert step > 10
 
 
-# Not for an overwrite on a blob store, where a DELETE that is on its way cannot be called back.
-@pytest.mark.parametrize("cases", [*LOCAL, "blob new"], indirect=True)
+@pytest.mark.parametrize("cases", BLOB[1:], indirect=True)
+def test_a_blob_overwrite_that_fails_leaves_the_old_output_or_completes(cases):
+    for step, case in cases:
+        if not break_off(case, step, for_good=False):
+            break
+        assert case.visible() in (case.old, NEW), step
+    assert step > 10
+
+
+@pytest.mark.parametrize("cases", ["two renames", "shared", "blob overwrite"], indirect=True)
+def test_another_job_completes_a_crashed_commit_before_it_fails(cases):
+    for step, case in cases:
+        if not break_off(case, step, for_good=True):
+            break
+        with pytest.raises(ShardmillError, match="cannot be planned"):
+            run(Unplannable(**vars(case.request)), engine=ENGINE)
+        assert case.visible() in (case.old, NEW), step
+    assert step > 10
+
+
+@pytest.mark.parametrize("cases", LOCAL + BLOB, indirect=True)
 def test_an_attempt_that_wakes_after_its_successor_changes_nothing(cases):
     for step, case in cases:
         taken_over = threading.Event()

@@ -16,7 +16,7 @@ from tests.pipeline.trees import NEW, OLD, assert_holds, below
 from tests.support import toy
 from tests.support.files import read_tree, write_tree
 from tests.support.jobs import in_loop, run, start, stop, until
-from tests.support.toy import Copy
+from tests.support.toy import Copy, Unplannable
 
 ENGINE = InlineEngine(1)
 FROZEN = Path(__file__).with_name("work-area-v1")
@@ -112,6 +112,15 @@ async def test_an_interrupted_job_that_ends_otherwise_leaves_nothing(place, sour
 
 
 @in_loop
+async def test_a_job_that_cannot_be_planned_names_the_work_that_is_left(place, source, script):
+    request, control = await interrupted(source, place, script), JobControl()
+    with pytest.raises(ShardmillError, match="cannot be planned"):
+        await start(Unplannable(**vars(request)), ENGINE, control)
+    assert ".shardmill-work holds the unfinished work" in control.warnings[0]
+    assert await run_again(request) == ["sub/b.bin"]
+
+
+@in_loop
 async def test_cleaning_up_removes_only_what_jobs_wrote(place, source):
     theirs = {".shardmill/state.json": b"theirs", ".shardmill-work/notes.txt": b"theirs too"}
     write_tree(place, theirs)
@@ -133,7 +142,7 @@ def test_a_work_area_of_version_1_is_resumed(frozen, tmp_path):
 
 
 def test_one_of_a_later_version_is_left_alone(frozen, tmp_path):
-    write_tree(tmp_path / "place/.out.shardmill-work", {"state.json": b'{"version": 2}'})
+    write_tree(tmp_path / "place/.out.shardmill-work", {"state.json": b'{"version": 99}'})
     before = read_tree(tmp_path / "place")
     with pytest.raises(UnsupportedError, match="written by a newer shardmill"):
         run(frozen)

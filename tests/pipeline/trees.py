@@ -6,6 +6,7 @@ from tests.support.files import read_tree
 
 NEW = {"a.bin": b"new a" * 9, "sub/b.bin": b"new b", "a.index": b"new index"}
 OLD = {"a.bin": b"old a", "sub/gone.bin": b"old", "a.index": b"old index"}
+MINE = {".git/HEAD": b"ref", "README.md": b"mine", "sub/notes.txt": b"mine too"}
 OWNS = ("a.*", "sub")
 NEIGHBOURS = {"other.bin": b"not ours", "other/a.index": b"not ours either"}
 

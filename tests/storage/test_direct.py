@@ -58,6 +58,7 @@ def write_in_lanes(path, seed):
 
     async def together():
         bounds = [0, chance.choice([1 << 20, 1_234_567]), chance.randrange(2 << 20, 5 << 20), SIZE]
+        await storage.reserve(str(path), SIZE)
         await asyncio.gather(*(lane(*span) for span in pairwise(bounds)))
 
     asyncio.run(together())

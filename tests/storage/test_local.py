@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from shardmill_workers import storage
-from shardmill_workers.errors import StorageError
+from shardmill_workers.errors import StorageError, UsageError
+from shardmill_workers.storage import locations
 from shardmill_workers.storage.scope import storage_scope
 from tests.support.files import read_tree, write_tree
 from tests.support.jobs import in_loop
@@ -16,10 +17,30 @@ from tests.support.jobs import in_loop
 
 @in_loop
 async def test_parts_of_one_file_are_written_in_any_order(tmp_path):
+    await storage.reserve(f"{tmp_path}/file", 9)
     for offset, data in [(6, b"ghi"), (0, b"abc"), (3, b"def"), (0, b"abc")]:
         async with storage.write_at(f"{tmp_path}/file", offset) as writer:
             await writer.write(data)
     assert read_tree(tmp_path) == {"file": b"abcdefghi"}
+
+
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 0)])
+@in_loop
+async def test_a_part_never_makes_its_file_again_with_a_hole(tmp_path, harm):
+    await storage.reserve(path := f"{tmp_path}/file", 9)
+    harm(path)
+    with pytest.raises(StorageError, match="while the job ran"):
+        async with storage.write_at(path, 6) as writer:
+            await writer.write(b"ghi")
+
+
+@pytest.mark.parametrize(
+    "url", ["az://runs/a?sv=1&sig=SECRET", "s3://runs/a?X-Amz-Signature=SECRET"]
+)
+def test_a_url_with_a_signature_is_refused_unsaid(url):
+    with pytest.raises(UsageError, match="query") as raised:
+        locations.normalize(url)
+    assert "SECRET" not in str(raised.value)
 
 
 @in_loop

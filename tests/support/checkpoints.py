@@ -27,6 +27,8 @@ def copy_of(case, folder):
 
 
 def convert(origin, destination, **options):
+    """Most tests judge a universal output's values, whatever DeepSpeed's loader makes of them."""
+    options.setdefault("allow_loader_faults", options.get("format", "universal") == "universal")
     return run(ConvertRequest(source=str(origin), destination=str(destination), **options))
 
 

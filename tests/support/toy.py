@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shardmill_workers import storage
 from shardmill_workers.errors import ShardmillError
-from shardmill_workers.pipeline.plan import Destination, Phase, Plan, Task, fingerprint
+from shardmill_workers.pipeline.plan import Destination, Phase, Plan, Pointer, Task, fingerprint
 from shardmill_workers.pipeline.request import JobRequest
 from shardmill_workers.storage import locations
 
@@ -108,7 +108,8 @@ class Copy(JobRequest):
     owns: tuple[str, ...] | None = None
     pointers: tuple[tuple[str, str], ...] = ()
     expected_bytes: int = 0
-    clears_first: bool = False
+    replaces: tuple[str, ...] = ()
+    dry_run: bool = False
     script: Script | None = None
 
     def output_location(self):
@@ -117,10 +118,16 @@ class Copy(JobRequest):
     async def plan(self):
         files = await storage.walk(self.source)
         named = [(locations.relative(file.location, self.source), file) for file in files]
-        options = (self.owns, self.pointers, self.expected_bytes, self.clears_first)
+        pointers, writes = tuple(Pointer(*p) for p in self.pointers), tuple(dict(named))
+        options = (self.owns, pointers, self.expected_bytes, writes, self.replaces)
         return _CopyPlan(
             destination=Destination(self.destination, self.overwrite, MARKERS, *options),
             fingerprint=fingerprint(self.owns, files),
             tasks=[Task(name, file.size, (name, file)) for name, file in named],
             script=self.script,
         )
+
+
+class Unplannable(Copy):
+    async def plan(self):
+        raise ShardmillError("it cannot be planned")

@@ -1,3 +1,3 @@
 """The work behind shardmill's jobs. Private: programs should import `shardmill` instead."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -25,5 +25,9 @@ class DamagedFileError(ShardmillError):
     """A file is not what its name or its own structure says."""
 
 
+class NotReadyError(DamagedFileError):
+    """A checkpoint lacks files, or has some that are cut short, as while it is being saved."""
+
+
 class UnsupportedError(ShardmillError):
     """The input is sound, but of a kind that cannot be handled correctly."""

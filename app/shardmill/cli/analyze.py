@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from shardmill.cli.job_command import job_command
+from shardmill.cli.options import DryRun
 from shardmill_workers.analysis.request import DEFAULT_METRICS, AnalyzeRequest
 
 _BAR_WIDTH = 40
@@ -72,8 +73,9 @@ def command(
         typer.Option(help="The length of the table of frequencies.", show_default="highest id + 1"),
     ] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a destination that is not empty.")
+        bool, typer.Option("--overwrite", help="Replace an earlier analysis in DST.")
     ] = False,
+    dry_run: DryRun = False,
 ) -> AnalyzeRequest:
     """Index a dataset's samples by difficulty, for curriculum learning."""
     return AnalyzeRequest(
@@ -84,4 +86,5 @@ def command(
         pad_id=pad_id,
         vocab_size=vocab_size,
         overwrite=overwrite,
+        dry_run=dry_run,
     )

@@ -6,6 +6,7 @@ import typer
 
 from shardmill.cli.checkpoint_options import Source, Tag, TensorParallelPatterns
 from shardmill.cli.job_command import job_command
+from shardmill.cli.options import DryRun
 from shardmill.cli.terminal import tell
 from shardmill_workers.checkpoint.requests import ConvertRequest, Format, WeightType
 from shardmill_workers.sizes import format_size
@@ -59,7 +60,14 @@ def command(
     if_needed: Annotated[
         bool, _flag("--if-needed", "Skip the work if SRC fits or DST is done; print the folder.")
     ] = False,
-    overwrite: Annotated[bool, _flag("--overwrite", "Replace a DST that is not empty.")] = False,
+    overwrite: Annotated[bool, _flag("--overwrite", "Replace an earlier output in DST.")] = False,
+    dry_run: DryRun = False,
+    allow_loader_faults: Annotated[
+        bool,
+        _flag(
+            "--allow-loader-faults", "universal: write it even if DeepSpeed will resume wrongly."
+        ),
+    ] = False,
     bare: Annotated[
         bool, _flag("--bare", "universal: write the flat tensors that old stage-3 loaders need.")
     ] = False,

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from shardmill.cli.embedded import run_embedded
 from shardmill.cli.terminal import reporting_errors
 from shardmill_workers.checkpoint.requests import DropInRequest
+from shardmill_workers.pipeline.request import DRY_RUN
 
 _NO_EFFECT = "Accepted, and not needed."
 
@@ -25,10 +26,23 @@ def ds_to_universal(arguments: Sequence[str] | None = None) -> None:
         parser.add_argument(flag, type=int, metavar="N", help=_NO_EFFECT)
     for flag in ("--keep_temp_folder", "--no_strict", "--inject_missing_state"):
         parser.add_argument(flag, action="store_true", help=_NO_EFFECT)
+    parser.add_argument(
+        "--allow-loader-faults",
+        "--allow_loader_faults",
+        action="store_true",
+        help="Write it even if DeepSpeed will resume wrongly.",
+    )
+    parser.add_argument("--dry-run", action="store_true", help=DRY_RUN)
     given = parser.parse_args(arguments)
     with reporting_errors():
-        source, destination = given.input_folder, given.output_folder
-        run_embedded(DropInRequest(source=source, destination=destination, overwrite=True), _show)
+        request = DropInRequest(
+            source=given.input_folder,
+            destination=given.output_folder,
+            allow_loader_faults=given.allow_loader_faults,
+            overwrite=True,
+            dry_run=given.dry_run,
+        )
+        run_embedded(request, _show)
 
 
 def zero_to_fp32(arguments: Sequence[str] | None = None) -> None:
@@ -39,7 +53,8 @@ def zero_to_fp32(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--safe_serialization", action="store_true", help="Write safetensors.")
     parser.add_argument("-t", "--tag", help="The tag to read instead of the latest.")
     parser.add_argument("--exclude_frozen_parameters", action="store_true", help="Leave them out.")
-    parser.add_argument("-d", "--debug", action="store_true", help=_NO_EFFECT)
+    parser.add_argument("-d", "--debug", "--d", action="store_true", help=_NO_EFFECT)
+    parser.add_argument("--dry-run", action="store_true", help=DRY_RUN)
     given = parser.parse_args(arguments)
     with reporting_errors():
         request = DropInRequest(
@@ -51,5 +66,6 @@ def zero_to_fp32(arguments: Sequence[str] | None = None) -> None:
             max_shard_size=given.max_shard_size,
             trainable_only=given.exclude_frozen_parameters,
             overwrite=True,
+            dry_run=given.dry_run,
         )
         run_embedded(request, _show)

@@ -6,6 +6,7 @@ import typer
 
 from shardmill.cli.job_command import job_command
 from shardmill.cli.megatron_arguments import Inputs, OutputPrefix, sources_and_prefix
+from shardmill.cli.options import DryRun
 from shardmill_workers.corpus.request import MergeRequest
 
 ShardSize = Annotated[
@@ -49,11 +50,16 @@ def command(
     ] = None,
     shard_size: ShardSize = None,
     overwrite: Overwrite = False,
+    dry_run: DryRun = False,
     inputs: Inputs = None,
     output_prefix: OutputPrefix = None,
 ) -> MergeRequest:
     """Join .bin/.idx pairs into one dataset."""
     source, destination = sources_and_prefix(paths, inputs, output_prefix)
     return MergeRequest(
-        source=source, destination=destination, shard_size=shard_size, overwrite=overwrite
+        source=source,
+        destination=destination,
+        shard_size=shard_size,
+        overwrite=overwrite,
+        dry_run=dry_run,
     )

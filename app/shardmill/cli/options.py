@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from shardmill_workers.errors import UsageError
+from shardmill_workers.pipeline.request import DRY_RUN
 
 _ENGINE = "Engine"
 DAEMON = "Through a daemon"
@@ -22,6 +23,7 @@ def check_engine(engine: str, ray_address: str | None) -> None:
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help=DRY_RUN)]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 
 Workers = Annotated[

@@ -12,6 +12,7 @@ from shardmill.cli.megatron_arguments import (
     sources_and_prefix,
 )
 from shardmill.cli.merge import Overwrite, ShardSize, counted, describe_dataset
+from shardmill.cli.options import DryRun
 from shardmill_workers.corpus.request import (
     InputFormat,
     PreprocessRequest,
@@ -120,6 +121,7 @@ def command(
     lang: Annotated[str, _option(_DOCUMENTS, "The language of the sentence model.")] = "english",
     shard_size: ShardSize = None,
     overwrite: Overwrite = False,
+    dry_run: DryRun = False,
     inputs: Inputs = None,
     output_prefix: OutputPrefix = None,
     megatron_tokenizer: Annotated[
@@ -172,4 +174,5 @@ def command(
         shard_size=shard_size,
         skip_bad=skip_bad,
         overwrite=overwrite,
+        dry_run=dry_run,
     )

@@ -61,13 +61,29 @@ def exit_status(error: Mapping[str, Any]) -> int:
     return WRONG_CALL if error["type"] == INVALID_REQUEST else FAILED
 
 
+def _figures(result: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in result.items():
+        if isinstance(value, dict):
+            yield from (f"{name} {figure}" for figure in _figures(value))
+        elif value is not None:
+            yield f"{name}: {value}"
+
+
+def _show_dry_run(result: dict[str, Any]) -> None:
+    figures = {k: value for k, value in result.items() if k not in ("dry_run", "stats")}
+    for verb, key in (("remove", "removes"), ("write", "writes")):
+        for location in figures.pop(key):
+            print(f"would {verb} {location}")
+    print(*_figures(figures), "Dry run: nothing was changed.", sep="\n")
+
+
 def conclude(job: Mapping[str, Any], show: ShowResult | None, as_json: bool) -> int:
     """Print a job that has ended, and return the exit status that stands for it."""
     with printing_safely():
         if as_json:
             print_json(job)
         elif show is not None and job["result"] is not None:
-            show(job["result"])
+            (_show_dry_run if job["result"].get("dry_run") else show)(job["result"])
     if job["error"]:
         tell(f"error: {job['error']['detail']}")
         return exit_status(job["error"])

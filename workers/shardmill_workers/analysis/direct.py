@@ -42,4 +42,4 @@ class MapStyleRequest(DirectRequest):
             "samples": {"numbering": "items", "seq_len": None, "count": count},
         }
         samples = MapStyleSamples(count, self.loan, self.batch_size)
-        return plan_for_samples(self, samples, description, [], self.loan, self.batch_size)
+        return await plan_for_samples(self, samples, description, [], self.loan, self.batch_size)

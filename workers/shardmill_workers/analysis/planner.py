@@ -47,6 +47,9 @@ class AnalysisPlan(Plan):
     description: dict[str, Any]
     """What the record says of the dataset and of how its samples are numbered."""
 
+    def forecast(self) -> dict[str, Any]:
+        return {"destination": self.folder, **self.description}
+
     async def execute(self, run: Run) -> dict[str, Any]:
         metrics = await self._reduce(run, await self._map(run))
         for name, metric in metrics.items():
@@ -129,10 +132,10 @@ async def plan_analysis(
         },
     }
     samples = IndexedSamples(count, dataset, request.seq_len)
-    return plan_for_samples(request, samples, description, dataset.files, loan, batch_size)
+    return await plan_for_samples(request, samples, description, dataset.files, loan, batch_size)
 
 
-def plan_for_samples(
+async def plan_for_samples(
     request: AnalyzeRequest,
     samples: Samples,
     description: dict[str, Any],
@@ -147,12 +150,16 @@ def plan_for_samples(
     versions = loan or [plugin_version(metric) for metric in custom.values()]
     options = request.metrics, request.seq_len, request.pad_id, request.vocab_size, versions
     ranked = sum(kind == PER_SAMPLE for kind in types.values())
+    if request.overwrite:
+        await record.refuse_stale_clusters(request.destination)
     return AnalysisPlan(
         destination=Destination(
             request.destination,
             request.overwrite,
             record.MARKERS,
             expected_bytes=ranked * samples.count * _LEAST_BYTES_A_SAMPLE,
+            writes=record.file_names(types),
+            replaces=await record.earlier_files(request.destination),
         ),
         fingerprint=fingerprint(options, files),
         folder=request.destination,

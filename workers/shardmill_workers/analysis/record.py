@@ -1,9 +1,13 @@
 """The names of an analysis's files, its record `analysis.json`, and its DeepSpeed config."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from shardmill_workers import storage
 from shardmill_workers.analysis.metrics import ACCUMULATED, PER_SAMPLE, MetricType
+from shardmill_workers.analysis.request import is_metric_name
+from shardmill_workers.errors import DamagedFileError, ShardmillError
 from shardmill_workers.formats.indexed.records import RecordFormat
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import locations
@@ -27,10 +31,35 @@ MARKERS = (
 )
 
 _PERCENT = 100
+_CLUSTERS = "deepspeed.clusters"
 
 
 def file_prefix(metric: str, role: str) -> str:
     return f"{metric}/{metric}_{role}"
+
+
+def file_names(types: Mapping[str, MetricType]) -> tuple[str, ...]:
+    prefixes = (file_prefix(name, role) for name, kind in types.items() for role in ROLES[kind])
+    return *(prefix + suffix for prefix in prefixes for suffix in (".bin", ".idx")), RECORD_NAME
+
+
+async def earlier_files(folder: str) -> tuple[str, ...]:
+    """Those of the analysis in a folder; none if its record is missing or damaged."""
+    with suppress(DamagedFileError, LookupError, TypeError, AttributeError):
+        if file := await storage.stat(locations.join(folder, RECORD_NAME)):
+            metrics = (await RECORD.read(file))["metrics"].items()
+            return file_names({n: found["type"] for n, found in metrics if is_metric_name(n)})
+    return ()
+
+
+async def refuse_stale_clusters(folder: str) -> None:
+    """DeepSpeed's sampler takes the clusters that it finds for those of the analysis."""
+    clusters = locations.join(folder, _CLUSTERS)
+    if (await storage.list_folder(clusters)).files:
+        raise ShardmillError(
+            f"{clusters} holds a training run's clusters of the earlier analysis, which DeepSpeed "
+            "would use with the new one; move it, or choose another destination"
+        )
 
 
 def deepspeed_config(folder: str, metrics: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -48,7 +77,7 @@ def deepspeed_config(folder: str, metrics: Mapping[str, Any]) -> dict[str, Any] 
     }
     curriculum = {
         "enabled": True,
-        "data_cluster_path": locations.join(folder, "deepspeed.clusters"),
+        "data_cluster_path": locations.join(folder, _CLUSTERS),
         "curriculum_metrics": entries,
     }
     sampling = {"enabled": True, "curriculum_learning": curriculum}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from shardmill_workers.errors import UsageError
-from shardmill_workers.pipeline.request import JobRequest, option
+from shardmill_workers.pipeline.request import DRY_RUN, JobRequest, option
 
 if TYPE_CHECKING:
     from shardmill_workers.pipeline.plan import Plan
@@ -54,7 +54,8 @@ class AnalyzeRequest(JobRequest):
     vocab_size: int | None = option(
         "The length of the table of frequencies, if not the highest token plus one.", None
     )
-    overwrite: bool = option("Replace a destination that is not empty.", False)
+    overwrite: bool = option("Replace an earlier analysis in the destination.", False)
+    dry_run: bool = option(DRY_RUN, False)
 
     def __post_init__(self) -> None:
         entries = [self.metrics] if isinstance(self.metrics, str) else self.metrics

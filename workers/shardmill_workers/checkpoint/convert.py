@@ -6,11 +6,16 @@ from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.checkpoint import record
-from shardmill_workers.checkpoint.destination import find_pointers, owned_entries, refuse_overlap
+from shardmill_workers.checkpoint.destination import (
+    find_pointers,
+    find_replaced,
+    owned_entries,
+    refuse_overlap,
+)
 from shardmill_workers.checkpoint.files import crc_error, interpreting
 from shardmill_workers.checkpoint.folder import name_some
 from shardmill_workers.checkpoint.layouts.patterns import read_user_patterns
-from shardmill_workers.checkpoint.layouts.tensor_parallel import REPLICAS_DIFFER
+from shardmill_workers.checkpoint.layouts.tensor_parallel import require_equal_replicas
 from shardmill_workers.checkpoint.merging import merge
 from shardmill_workers.checkpoint.opening import Source, open_source
 from shardmill_workers.checkpoint.requests import ConvertRequest
@@ -22,37 +27,46 @@ from shardmill_workers.checkpoint.shortcuts import (
 from shardmill_workers.checkpoint.targets import bundle, write_merged
 from shardmill_workers.checkpoint.targets.product import Product
 from shardmill_workers.checkpoint.targets.zero import write_zero
-from shardmill_workers.errors import DamagedFileError
+from shardmill_workers.errors import DamagedFileError, UnsupportedError
 from shardmill_workers.pipeline.plan import Destination, Plan, Run, fingerprint
 from shardmill_workers.transfer.computed import OVERFLOW
 from shardmill_workers.transfer.phases import Transfer
 
 _NAMES_SHOWN = 20
-_WARNINGS = {
-    OVERFLOW: "values overflow to infinity in the output's type, in {}; use bf16 or fp32",
-    REPLICAS_DIFFER: "replicas that should be equal differ, and the first rank's was kept: {}",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Conversion(Plan):
     transfer: Transfer
     result: dict[str, Any]
+    buffers: frozenset[str]
+
+    def forecast(self) -> dict[str, Any]:
+        return self.result
 
     async def execute(self, run: Run) -> dict[str, Any]:
         outcome = await self.transfer.execute(run, "convert")
         if outcome.damaged:
             problems = name_some(map(crc_error, outcome.damaged))
             raise DamagedFileError(f"{problems}; copy it again, or use an earlier checkpoint")
-        for kind, names in outcome.notes.items():
-            run.warn(_WARNINGS[kind].format(name_some(names, _NAMES_SHOWN)))
+        require_equal_replicas(outcome.notes)
+        if overflowing := outcome.notes.get(OVERFLOW):
+            problem = (
+                "values overflow to infinity in the output's type, in "
+                f"{name_some(overflowing, _NAMES_SHOWN)}; use bf16 or fp32"
+            )
+            if not self.buffers.issuperset(overflowing):  # masks hold huge values on purpose
+                raise UnsupportedError(problem)
+            run.warn(problem)
         return self.result
 
 
-async def _produce(
+async def produce(
     source: Source, request: ConvertRequest, patterns: dict[str, Any] | None
 ) -> Product:
     checkpoint = source.checkpoint
+    if checkpoint.unreadable and not request.trainable_only:
+        raise UnsupportedError(checkpoint.unreadable)
     with interpreting(source.folder.location):
         if request.dp is not None:
             product = write_zero(checkpoint, request.dp, request.stage)
@@ -77,16 +91,15 @@ async def plan_conversion(request: ConvertRequest) -> Plan:
         "step": source.checkpoint.step,
         "if_needed": request.if_needed,
     }
-    origin = record.origin(source.checkpoint, request, patterns)
     if request.if_needed and (found := await fitting_source(source, request)):
         return await nothing_to_convert(source, request, result | found)
     refuse_overlap(source, request)
-    if request.if_needed and (found := await earlier_output(request, origin)):
+    product = await produce(source, request, patterns)
+    origin = record.origin(source.checkpoint, request, patterns, product.side_files)
+    if request.if_needed and (found := await earlier_output(request, origin, product)):
         return await nothing_to_convert(source, request, result | found)
 
-    product = await _produce(source, request, patterns)
     pointers = await find_pointers(product.pointer, request.destination, request, product.warnings)
-    owns = await owned_entries(product, request)
     if not request.is_drop_in:
         text = record.record_bytes(origin, product.outputs, product.result)
         product.add_marker(record.RECORD_FILE, text)
@@ -98,17 +111,20 @@ async def plan_conversion(request: ConvertRequest) -> Plan:
             request.destination,
             request.overwrite,
             tuple(map(glob.escape, product.markers)),
-            owns,
+            owned_entries(request),
             pointers,
             transfer.size,
-            clears_first=True,
-            expected_files=transfer.files,
+            tuple(output.name for output in product.outputs),
+            await find_replaced(product, request),
         ),
         fingerprint=fingerprint(
             (origin, request.is_drop_in, transfer.signature), source.reader.opened
         ),
         warnings=(*source.warnings, *product.warnings),
         transfer=transfer,
+        buffers=frozenset(
+            p.name for s in source.checkpoint.shards for p in s.untrained if p.role == "buffer"
+        ),
         result={
             **result,
             "folder": request.destination,

@@ -113,6 +113,8 @@ class Checkpoint:
     files: list[TorchFile]
     """Every file that the description rests on."""
     excludes_frozen: bool = False
+    unreadable: str | None = None
+    """Why some weights that are not trained were left out, if they were."""
     absent: list[str] = field(default_factory=list)
     """Missing files that DeepSpeed's own loader needs, but the description does without."""
     warnings: list[str] = field(default_factory=list)

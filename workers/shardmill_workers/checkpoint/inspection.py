@@ -9,7 +9,6 @@ from shardmill_workers import storage
 from shardmill_workers.checkpoint.config import Config
 from shardmill_workers.checkpoint.description import WEIGHT, Checkpoint, plain_settings
 from shardmill_workers.checkpoint.files import Reader, interpreting
-from shardmill_workers.checkpoint.finished import FinishedPlan
 from shardmill_workers.checkpoint.folder import MissingFilesError, TagFolder
 from shardmill_workers.checkpoint.layouts import describe
 from shardmill_workers.checkpoint.layouts.patterns import read_user_patterns
@@ -21,7 +20,7 @@ from shardmill_workers.checkpoint.targets.product import Product
 from shardmill_workers.checkpoint.targets.zero import write_zero
 from shardmill_workers.checkpoint.tensors import as_number
 from shardmill_workers.errors import UnsupportedError
-from shardmill_workers.pipeline.plan import Plan
+from shardmill_workers.pipeline.plan import FinishedPlan, Plan
 from shardmill_workers.storage import locations
 
 _FIELDS = (
@@ -81,7 +80,9 @@ def _output_sizes(checkpoint: Checkpoint, model: Model | None, size: int) -> dic
     is_small = model is not None and len(model.parameters) <= _MOST_TENSORS_LAID_OUT
     if model is not None and is_small:
         for format in formats:
-            request = ConvertRequest(source="", destination="", format=format)
+            request = ConvertRequest(
+                source="", destination="", format=format, allow_loader_faults=format == "universal"
+            )
             sizes[format] = _size(lambda: write_merged(checkpoint, model, request))  # noqa: B023
     elif model is not None:
         weights = sum(parameter.weight.widened().content.size for parameter in model.parameters)
@@ -175,7 +176,6 @@ async def _describe_whole(
     model = None
     try:
         model = await merge(checkpoint, await read_user_patterns(request.tp_patterns))
-        warnings += model.warnings
     except UnsupportedError as error:
         warnings.append(f"{error}; the shapes and counts shown are those of one slice")
     return {

@@ -7,6 +7,7 @@ from shardmill_workers import storage
 from shardmill_workers.checkpoint.folder import TagFolder, name_some
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.errors import ShardmillError
+from shardmill_workers.formats.text import decode_text
 from shardmill_workers.storage import FileInfo, locations
 
 NEWEST_COMPLETE = "newest-complete"
@@ -30,8 +31,7 @@ async def read_pointer(file: FileInfo) -> str:
         if file.size
         else b""
     )
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return data.decode(encoding, errors="replace").strip().removeprefix("./").rstrip("/")
+    return decode_text(data, file.location).strip().removeprefix("./").rstrip("/")
 
 
 def step_in_name(folder: TagFolder) -> int | None:

@@ -1,7 +1,7 @@
 """The description's second level: whole tensors, with experts, slices and stages joined."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardmill_workers.checkpoint.description import (
@@ -15,13 +15,21 @@ from shardmill_workers.checkpoint.description import (
 from shardmill_workers.checkpoint.files import interpreting
 from shardmill_workers.checkpoint.folder import name_some
 from shardmill_workers.checkpoint.layouts.experts import join_experts
-from shardmill_workers.checkpoint.layouts.patterns import INFO_KEY, Patterns
+from shardmill_workers.checkpoint.layouts.patterns import FIRST_STAGE, INFO_KEY, Patterns
 from shardmill_workers.checkpoint.layouts.placement import replicated
 from shardmill_workers.checkpoint.layouts.sampling import SAMPLE_BYTES
-from shardmill_workers.checkpoint.layouts.tensor_parallel import REPLICAS_DIFFER, join_slices
+from shardmill_workers.checkpoint.layouts.tensor_parallel import (
+    STAGES_DIFFER,
+    guess_error,
+    join_slices,
+)
 from shardmill_workers.errors import ShardmillError, UnsupportedError
+from shardmill_workers.formats.dtypes import DType
+from shardmill_workers.formats.floats import decode
 from shardmill_workers.formats.inert import same
 from shardmill_workers.transfer.fetching import peek
+
+_MOST_DRIFT = 0.02
 
 
 @dataclass
@@ -31,7 +39,6 @@ class Model:
     aliases: dict[str, str]
     settings: list[dict[str, Any]]
     """What each parameter's `group` indexes."""
-    warnings: list[str] = field(default_factory=list)
 
     def named(self, role: str) -> list[str]:
         return [parameter.name for parameter in self.parameters if parameter.role == role]
@@ -54,7 +61,7 @@ def shard_parameters(checkpoint: Checkpoint, mp: int) -> list[Parameter]:
 def _patterns(checkpoint: Checkpoint, given: dict[str, Any] | None) -> Patterns:
     file = checkpoint.model_states[0]
     with interpreting(file.location):
-        patterns = Patterns({**(file.tree.get(INFO_KEY) or {}), **(given or {})})
+        patterns = Patterns(file.tree.get(INFO_KEY) or {}, given)
     if checkpoint.tp > 1 and given is None and not patterns.are_given:
         raise UnsupportedError(
             f"{file.location} is one of {checkpoint.tp} tensor-parallel slices, but no "
@@ -75,10 +82,22 @@ def _slices(checkpoint: Checkpoint, stage: int) -> list[list[Parameter]]:
     return [[own[name] for own in held] for name in held[0]]
 
 
+def _are_alike(first: bytes, second: bytes, dtype: DType) -> bool:
+    """Replicas can drift apart a little."""
+    if first == second or not dtype.is_float or len(first) != len(second):
+        return first == second
+    one, other = (decode(data, dtype).astype("float64") for data in (first, second))
+    return bool(abs(one - other).max() <= _MOST_DRIFT * abs(one).max())
+
+
 async def _look_replicated(assumed: Sequence[Sequence[Parameter]]) -> list[str]:
     pairs = [slices[:2] for slices in assumed if slices[0].numel]
     samples = await peek([piece.weight.content for pair in pairs for piece in pair], SAMPLE_BYTES)
-    return [pair[0].name for i, pair in enumerate(pairs) if samples[2 * i] == samples[2 * i + 1]]
+    return [
+        first.name
+        for i, (first, _) in enumerate(pairs)
+        if _are_alike(samples[2 * i], samples[2 * i + 1], first.weight.dtype)
+    ]
 
 
 def _place_groups(settings: list[dict[str, Any]], shard: Shard) -> list[int]:
@@ -93,13 +112,13 @@ def _place_groups(settings: list[dict[str, Any]], shard: Shard) -> list[int]:
     return places
 
 
-def _tied_across_stages(copies: Sequence[Parameter]) -> Parameter:
+def _tied_across_stages(copies: Sequence[Parameter], patterns: Patterns) -> Parameter:
     first = copies[0]
-    if len(copies) == 1:
+    if len(copies) == 1 or patterns.find(FIRST_STAGE, first.name):
         return first
     whole = replicated([copy.shape for copy in copies])
     states = {
-        state: whole.join([c.states[state] for c in copies], (REPLICAS_DIFFER, first.name))
+        state: whole.join([c.states[state] for c in copies], (STAGES_DIFFER, first.name))
         for state in first.states
     }
     return replace(first, states=states)
@@ -124,16 +143,12 @@ async def merge(checkpoint: Checkpoint, given_patterns: dict[str, Any] | None = 
             copies.setdefault(joined.name, []).append(joined)
             assumed += [slices] if is_assumed else []
     with interpreting(checkpoint.model_states[-1].location):
-        model.parameters = [_tied_across_stages(tied) for tied in copies.values()]
+        model.parameters = [_tied_across_stages(tied, patterns) for tied in copies.values()]
     if given_patterns and (unused := Patterns(given_patterns).unused(list(copies))):
         raise ShardmillError(
             f"no name matches these of --tp-patterns, from its start: {name_some(unused)}; "
             "`shardmill inspect --tensors` lists the names"
         )
     if suspect := await _look_replicated(assumed):
-        model.warnings.append(
-            "no pattern names these tensors, so their slices were joined along dimension 0, but "
-            f"the slices look equal: {name_some(suspect)}; if they are replicas, say so with "
-            "--tp-patterns"
-        )
+        raise guess_error(suspect)
     return model

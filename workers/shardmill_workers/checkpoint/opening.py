@@ -9,7 +9,7 @@ from shardmill_workers.checkpoint.files import Reader
 from shardmill_workers.checkpoint.folder import TagFolder
 from shardmill_workers.checkpoint.layouts import describe
 from shardmill_workers.checkpoint.locating import Found
-from shardmill_workers.checkpoint.record import RECORD_FILE
+from shardmill_workers.checkpoint.record import RECORD_FILE, recorded_files
 from shardmill_workers.checkpoint.requests import CheckpointRequest
 from shardmill_workers.errors import DamagedFileError, ShardmillError
 from shardmill_workers.storage import locations
@@ -27,7 +27,7 @@ class Source:
         return locations.parent(self.folder.location)
 
 
-async def _step_of(folder: TagFolder) -> int:
+async def step_of(folder: TagFolder) -> int:
     if (step := locating.step_in_name(folder)) is not None:
         return step
     file = folder.model_files.get(0) or folder.stage3_model_files.get((0, 0))
@@ -39,9 +39,12 @@ async def _step_of(folder: TagFolder) -> int:
     return step if type(step) is int else 1 << 63
 
 
-async def _is_original(folder: TagFolder) -> bool:
-    of_bundle = locations.join(locations.parent(folder.location), RECORD_FILE)
-    return not (folder.file(RECORD_FILE) or await storage.stat(of_bundle))
+async def is_original(folder: TagFolder) -> bool:
+    """Whether a run saved it. One that was resumed from a bundle saves into that bundle."""
+    bundled = await recorded_files(locations.parent(folder.location))
+    return not folder.file(RECORD_FILE) and not any(
+        name.startswith(f"{folder.name}/") for name in bundled
+    )
 
 
 async def _require_whole(folder: TagFolder, whole_run: bool) -> None:
@@ -59,7 +62,8 @@ async def _newest_complete(run: TagFolder, whole_run: bool) -> Found:
     candidates = [] if run.is_checkpoint else await locating.find_candidates(run)
     if not candidates:
         return await locating.locate(run, None)
-    ranked = [(await _step_of(c), await _is_original(c), c) for c in candidates]
+    # A converted copy may be of a step that the run has since been rolled back from.
+    ranked = [(await is_original(c), await step_of(c), c) for c in candidates]
     skipped = []
     for *_, folder in sorted(ranked, key=lambda item: item[:2], reverse=True):
         try:
@@ -77,6 +81,19 @@ async def find_source(location: str, tag: str | None, *, whole_run: bool = False
     if tag == locating.NEWEST_COMPLETE and not run.has_folder(tag):
         return await _newest_complete(run, whole_run)
     return await locating.locate(run, tag)
+
+
+async def find_original(location: str, copy: TagFolder) -> Found:
+    """The checkpoint of a run that a copy in it was converted from."""
+    run, step = await TagFolder.read(location), await step_of(copy)
+    candidates = [] if run.is_checkpoint else await locating.find_candidates(run)
+    alike = [c for c in candidates if await is_original(c) and await step_of(c) == step]
+    if len(alike) != 1 or await is_original(copy):
+        raise ShardmillError(
+            f"{location} leads to {copy.location}, which would be compared with itself; "
+            "name the original with --tag"
+        )
+    return Found(alike[0])
 
 
 async def open_source(request: CheckpointRequest, *, whole_run: bool = False) -> Source:

@@ -11,11 +11,14 @@ from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.errors import UnsupportedError
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import locations
+from shardmill_workers.transfer.content import Stored
 from shardmill_workers.transfer.outputs import Output
 
 RECORD_FILE = "shardmill.json"
 _VERSION = 1
 _MOST_BYTES = 256 * MIB
+MOST_COMPARED_BYTES = 64 * MIB
+"""A larger side file is known by its version, and not by its bytes."""
 _OPTIONS = (
     "format",
     "dp",
@@ -30,12 +33,18 @@ _OPTIONS = (
 
 
 def origin(
-    checkpoint: Checkpoint, request: ConvertRequest, patterns: dict[str, Any] | None
+    checkpoint: Checkpoint,
+    request: ConvertRequest,
+    patterns: dict[str, Any] | None,
+    side_files: Sequence[Output],
 ) -> dict[str, Any]:
     """The source is known by the CRCs of its entries, which survive a copy or a move."""
     digest = hashlib.sha256()
     for file in checkpoint.files:
         digest.update(file.signature.encode(errors="replace"))
+    for content in (c for output in side_files for c in output.contents()):
+        if isinstance(content, Stored) and content.size > MOST_COMPARED_BYTES:
+            digest.update(content.entry.file.version.encode())
     options = {name: value for name in _OPTIONS if (value := getattr(request, name))}
     return {"source": digest.hexdigest(), "options": options, "tp_patterns": patterns}
 
@@ -60,3 +69,8 @@ async def read_record(folder: str) -> dict[str, Any] | None:
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
     return dict(record) if is_sound else None
+
+
+async def recorded_files(folder: str) -> set[str]:
+    record = await read_record(folder)
+    return {RECORD_FILE, *record["files"]} if record else set()

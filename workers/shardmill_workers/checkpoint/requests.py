@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal, get_args
 
 from shardmill_workers.errors import UsageError
-from shardmill_workers.pipeline.request import JobRequest, option
+from shardmill_workers.pipeline.request import DRY_RUN, JobRequest, option
 from shardmill_workers.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ _FORMATS_OF_OPTION = {
     "stage": ("zero",),
     "set_latest": ("zero",),
     "bare": ("universal",),
+    "allow_loader_faults": ("universal",),
     "dtype": _WEIGHTS,
     "max_shard_size": _WEIGHTS,
     "trainable_only": _WEIGHTS,
@@ -68,7 +69,11 @@ class ConvertRequest(CheckpointRequest):
     bundle: bool = option("Bring the framework's own files along, in its folder layout.", False)
     set_latest: bool = option("zero: point an existing `latest` at the output.", False)
     if_needed: bool = option("Succeed at once if the source fits or the output exists.", False)
-    overwrite: bool = option("Replace a destination that is not empty.", False)
+    allow_loader_faults: bool = option(
+        "universal: write it even where DeepSpeed's loader is known to resume wrongly.", False
+    )
+    overwrite: bool = option("Replace an earlier output in the destination.", False)
+    dry_run: bool = option(DRY_RUN, False)
 
     def __post_init__(self) -> None:
         for field, choices in (("format", Format), ("dtype", WeightType)):

@@ -7,14 +7,16 @@ from typing import Any
 from shardmill_workers import storage
 from shardmill_workers.checkpoint import record
 from shardmill_workers.checkpoint.destination import find_pointers
-from shardmill_workers.checkpoint.finished import FinishedPlan
 from shardmill_workers.checkpoint.locating import read_pointer
 from shardmill_workers.checkpoint.opening import Source
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.targets import universal, zero
-from shardmill_workers.pipeline.plan import Plan, Run
+from shardmill_workers.checkpoint.targets.product import Product
+from shardmill_workers.pipeline.plan import FinishedPlan, Plan, Pointer, Run
 from shardmill_workers.pipeline.pointers import write_pointers
 from shardmill_workers.storage import locations
+from shardmill_workers.transfer.content import Joined
+from shardmill_workers.transfer.fetching import peek
 
 POINTERS = {"universal": universal.POINTER, "zero": zero.POINTER}
 
@@ -44,7 +46,7 @@ async def fitting_source(source: Source, request: ConvertRequest) -> dict[str, A
 
 @dataclass(frozen=True, kw_only=True)
 class _Repointing(FinishedPlan):
-    pointers: tuple[tuple[str, str], ...]
+    pointers: tuple[Pointer, ...]
 
     async def execute(self, run: Run) -> dict[str, Any]:
         await write_pointers(self.pointers, uuid.uuid4().hex, run.warn)
@@ -65,13 +67,22 @@ async def nothing_to_convert(
     return _Repointing(result=result, warnings=tuple(warnings), pointers=pointers)
 
 
-async def earlier_output(request: ConvertRequest, origin: dict[str, Any]) -> dict[str, Any] | None:
+async def earlier_output(
+    request: ConvertRequest, origin: dict[str, Any], product: Product
+) -> dict[str, Any] | None:
     """One that was made from the same data with the same options, and has all its files."""
     saved = await record.read_record(request.destination)
     if saved is None or any(saved.get(key) != value for key, value in origin.items()):
         return None
-    files = await storage.walk(request.destination)
-    sizes = {locations.relative(f.location, request.destination): f.size for f in files}
-    if any(sizes.get(name) != size for name, size in saved["files"].items()):
+    found = await storage.walk(request.destination)
+    files = {locations.relative(file.location, request.destination): file for file in found}
+    if any(name not in files or files[name].size != size for name, size in saved["files"].items()):
         return None
+    if saved["files"].keys() != {output.name for output in product.outputs}:
+        return None
+    for output in product.side_files:
+        if output.size <= record.MOST_COMPARED_BYTES:
+            expected = b"".join(await peek([Joined(output.contents())], output.size))
+            if expected != bytes(await storage.read(files[output.name])):
+                return None
     return {"folder": request.destination, "converted": False, **saved["result"]}

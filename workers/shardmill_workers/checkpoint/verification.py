@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardmill_workers import storage
-from shardmill_workers.checkpoint.checks.comparison import Comparison
+from shardmill_workers.checkpoint.checks.comparison import Comparison, is_conversion
 from shardmill_workers.checkpoint.checks.values import (
     COPY,
     DIFFERENT,
@@ -12,14 +12,13 @@ from shardmill_workers.checkpoint.checks.values import (
     Reading,
     shard_values,
 )
-from shardmill_workers.checkpoint.description import Checkpoint
 from shardmill_workers.checkpoint.files import FILES_AT_ONCE, Reader, TorchFile, interpreting
 from shardmill_workers.checkpoint.folder import MissingFilesError, TagFolder, name_some
 from shardmill_workers.checkpoint.layouts import describe
 from shardmill_workers.checkpoint.layouts.patterns import read_user_patterns
-from shardmill_workers.checkpoint.layouts.tensor_parallel import REPLICAS_DIFFER
+from shardmill_workers.checkpoint.layouts.tensor_parallel import REPLICAS_DIFFER, STAGES_DIFFER
 from shardmill_workers.checkpoint.layouts.universal import state_files
-from shardmill_workers.checkpoint.opening import find_source
+from shardmill_workers.checkpoint.opening import Source, find_original, find_source
 from shardmill_workers.checkpoint.requests import VerifyRequest
 from shardmill_workers.checkpoint.tensors import Tensor
 from shardmill_workers.concurrency import map_bounded
@@ -74,7 +73,7 @@ class _Verification(Plan):
             run.warn(
                 f"the model's own weights are not its master weights, rounded: {name_some(stale)}"
             )
-        if replicas := notes.get(REPLICAS_DIFFER):
+        if replicas := [*notes.get(REPLICAS_DIFFER, ()), *notes.get(STAGES_DIFFER, ())]:
             run.warn(f"replicas that should be equal differ: {name_some(replicas)}")
         problems = {
             "damaged": sorted(damaged),
@@ -120,17 +119,17 @@ async def _read_each_file(folder: TagFolder, reader: Reader, findings: _Findings
     return reading
 
 
-async def _read_described(
-    checkpoint: Checkpoint, request: VerifyRequest, reader: Reader, findings: _Findings
-) -> Reading:
-    reading = Reading()
+async def _read_described(source: Source, request: VerifyRequest, findings: _Findings) -> Reading:
+    reading, checkpoint = Reading(), source.checkpoint
     if request.converted is None:
         reading.scan(shard_values(checkpoint))
         reading.check_model_copies(checkpoint)
         return reading
     patterns = await read_user_patterns(request.tp_patterns)
     try:
-        await Comparison(checkpoint, patterns, reader, reading).add(request.converted)
+        comparison = Comparison(checkpoint, patterns, source.reader, reading)
+        await comparison.add(request.converted)
+        await comparison.add_side_files(source, request.converted)
     except DamagedFileError as error:
         findings.add(error, request.converted)
     findings.different = reading.different
@@ -139,6 +138,8 @@ async def _read_described(
 
 async def plan_verification(request: VerifyRequest) -> Plan:
     found = await find_source(request.source, request.tag)
+    if request.converted and await is_conversion(found.folder, request.converted):
+        found = await find_original(request.source, found.folder)
     folder, findings, reader = found.folder, _Findings(), Reader(is_thorough=True)
     try:
         checkpoint = await describe(folder, reader, every_file=True)
@@ -157,7 +158,9 @@ async def plan_verification(request: VerifyRequest) -> Plan:
                 f"it converts, but DeepSpeed cannot load it without {name_some(checkpoint.absent)}"
             )
         with interpreting(folder.location):
-            reading = await _read_described(checkpoint, request, reader, findings)
+            reading = await _read_described(
+                Source(folder, checkpoint, reader, []), request, findings
+            )
     places = [folder.location, request.converted or folder.location]
     traits = storage.traits(max(places, key=locations.is_url))
     outputs = [Output("", [content]) for content in reading.contents if content.size]

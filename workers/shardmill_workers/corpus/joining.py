@@ -109,7 +109,7 @@ async def write(_shared: None, writing: Writing, advance: Advance) -> None:
     await writing.write(advance)
 
 
-def writing_tasks(
+async def writing_tasks(
     staging: Staging, shard: Shard, segments: Sequence[Segment], dtype: str
 ) -> list[Task[Writing]]:
     """Where the store allows it, several tasks share the `.bin`."""
@@ -134,4 +134,6 @@ def writing_tasks(
         copy = _Copy(location, group, offset if is_shared else None)
         tasks.append(Task(f"{data}@{offset}", size, copy))
         offset += size
+    if is_shared:
+        await storage.reserve(location, offset)
     return tasks

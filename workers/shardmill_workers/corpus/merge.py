@@ -23,6 +23,11 @@ class _MergePlan(Plan):
     pairs: tuple[Pair, ...]
     output: Output
 
+    def forecast(self) -> dict[str, Any]:
+        counted = ("documents", "sequences", "tokens")
+        counts = {key: sum(getattr(pair, key) for pair in self.pairs) for key in counted}
+        return {"dtype": self.output.dtype, **counts, "pairs": len(self.pairs)}
+
     async def execute(self, run: Run) -> dict[str, Any]:
         (dataset,) = await self.output.write(run, {self.output.names[0]: self.pairs})
         return {**dataset, "pairs": len(self.pairs)}
@@ -108,7 +113,7 @@ async def plan_merge(request: MergeRequest) -> Plan:
     output = Output(locations.parent(request.destination), (name,), dtype, request.shard_bytes)
     files = [file for dataset in datasets for file in dataset.files]
     return _MergePlan(
-        destination=output.destination(
+        destination=await output.destination(
             files,
             overwrite=request.overwrite,
             expected_bytes=sum(pair.data.size + pair.index.size for pair in pairs),

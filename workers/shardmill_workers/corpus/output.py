@@ -3,7 +3,6 @@
 import glob
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from itertools import pairwise
 from os import fsencode
 from typing import Any
@@ -15,6 +14,8 @@ from shardmill_workers.corpus import joining, shards
 from shardmill_workers.corpus.shards import Cut
 from shardmill_workers.errors import ShardmillError, UsageError
 from shardmill_workers.formats.indexed import MANIFEST_SUFFIX, Pair, Shard, manifest_bytes
+from shardmill_workers.formats.indexed.manifest import shard_files
+from shardmill_workers.pipeline.areas import matches
 from shardmill_workers.pipeline.plan import Destination, Phase, Run, Task
 from shardmill_workers.storage import FileInfo, locations
 
@@ -32,7 +33,7 @@ class Output:
     dtype: str
     shard_bytes: int | None
 
-    def destination(
+    async def destination(
         self, sources: Iterable[FileInfo], *, overwrite: bool, expected_bytes: int = 0
     ) -> Destination:
         """A dataset owns its names as one pair and as shards, so neither outlives the other."""
@@ -42,16 +43,25 @@ class Output:
         pairs = [stem + number for stem in stems for number in ("", _SHARD_NUMBER)]
         markers = (*(f"{pair}.idx" for pair in pairs), *(stem + MANIFEST_SUFFIX for stem in stems))
         owns = (*(f"{pair}.bin" for pair in pairs), *markers)
-        folder = locations.resolve(self.folder)
+        single = [f"{name}{suffix}" for name in self.names for suffix in (".bin", ".idx")]
+        manifests = [name + MANIFEST_SUFFIX for name in self.names]
+        writes = tuple(manifests if self.shard_bytes else single)
+        replaces = [*single, *manifests]
+        for manifest in manifests:
+            replaces += await shard_files(locations.join(self.folder, manifest))
+        folder, doomed = locations.resolve(self.folder), set(replaces)
         for file in (file for file in sources if file.location.endswith(SUFFIXES)):
             for location in (file.location, locations.resolve(file.location)):
-                is_owned = any(fnmatchcase(locations.name(location), name) for name in owns)
-                if is_owned and locations.resolve(locations.parent(location)) == folder:
+                name = locations.name(location)
+                is_doomed = name in doomed or (self.shard_bytes and matches(name, owns))
+                if is_doomed and locations.resolve(locations.parent(location)) == folder:
                     raise ShardmillError(
                         f"{file.location} is both a source and a part of the output; "
                         "choose another prefix, or leave it out of the sources"
                     )
-        return Destination(self.folder, overwrite, markers, owns, expected_bytes=expected_bytes)
+        return Destination(
+            self.folder, overwrite, markers, owns, (), expected_bytes, writes, tuple(replaces)
+        )
 
     async def write(self, run: Run, parts: Mapping[str, Sequence[Pair]]) -> list[dict[str, Any]]:
         """Join each dataset's parts, and describe the datasets."""
@@ -68,7 +78,10 @@ class Output:
                     tokens=sum(len(segment.tokens) for segment in segments),
                 )
                 written[name].append(shard)
-                tasks += joining.writing_tasks(run.staging, shard, segments, self.dtype)
+                tasks += await joining.writing_tasks(run.staging, shard, segments, self.dtype)
+        if self.shard_bytes:
+            shard_names = (shard.name for listed in written.values() for shard in listed)
+            await run.announce([name + end for name in shard_names for end in (".bin", ".idx")])
         await run.phase(Phase("write", "bytes", joining.write, None, tasks))
         for name, listed in written.items() if self.shard_bytes else ():
             manifest = manifest_bytes(self.dtype, listed)

@@ -31,6 +31,10 @@ class _PreprocessPlan(Plan):
     size: int
     output: Output
 
+    def forecast(self) -> dict[str, Any]:
+        tokenizer = {key: getattr(self.tokenizer, key) for key in ("name", "vocab_size", "eod_id")}
+        return {"input": {"files": self.files, "bytes": self.size}, "tokenizer": tokenizer}
+
     async def execute(self, run: Run) -> dict[str, Any]:
         request, dtype = self.request, self.tokenizer.dtype
         corpus = await self._scan(run)
@@ -148,7 +152,7 @@ async def plan_preprocess(request: PreprocessRequest) -> Plan:
     size = sum(file.size for file in files)
     settings = replace(request, source=request.sources, json_keys=options.keys, overwrite=False)
     return _PreprocessPlan(
-        destination=output.destination(files, overwrite=request.overwrite),
+        destination=await output.destination(files, overwrite=request.overwrite),
         fingerprint=fingerprint((settings, tokenizer, sentences), files),
         warnings=tuple(warnings),
         request=request,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal, Self, get_args
 
 from shardmill_workers.errors import UsageError
-from shardmill_workers.pipeline.request import JobRequest, option
+from shardmill_workers.pipeline.request import DRY_RUN, JobRequest, option
 from shardmill_workers.sizes import parse_size
 from shardmill_workers.storage import locations
 
@@ -62,6 +62,7 @@ class _DatasetRequest(JobRequest):
         "Write several pairs, each .bin at most this large (20GB), and a manifest.", None
     )
     overwrite: bool = option("Replace an earlier output with this prefix.", False)
+    dry_run: bool = option(DRY_RUN, False)
 
     def __post_init__(self) -> None:
         if not self.source:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardmill_workers.formats.dtypes import DTYPES, UINT8, DType
-from shardmill_workers.formats.inert import Global, Instance, Ordered
+from shardmill_workers.formats.inert import Global, Instance, Ordered, children
 from shardmill_workers.formats.pickle_reader import read_pickle
 from shardmill_workers.formats.pickle_writer import write_pickle
 
@@ -102,6 +102,18 @@ def as_view(value: Any) -> View | None:
     if view.span and (view.offset + view.span) * dtype.size > storage.size:
         raise ValueError("a tensor lies outside its storage")
     return view
+
+
+def holds_tensors(value: Any) -> bool:
+    """Whether there is a storage anywhere in it, as in a list or a quantized tensor."""
+    waiting, seen = [value], set()
+    while waiting:
+        if isinstance(item := waiting.pop(), Storage):
+            return True
+        if id(item) not in seen:
+            seen.add(id(item))
+            waiting += children(item)
+    return False
 
 
 def new_shape(shape: Shape) -> Instance:

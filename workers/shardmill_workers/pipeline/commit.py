@@ -2,10 +2,11 @@
 
 import asyncio
 import dataclasses
+import glob
 import os
 import re
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from shardmill_workers import storage
@@ -17,7 +18,7 @@ from shardmill_workers.pipeline.documents import Document
 from shardmill_workers.pipeline.fence import Fence, Written
 from shardmill_workers.pipeline.journal import Journal
 from shardmill_workers.pipeline.local_site import LocalSite
-from shardmill_workers.pipeline.plan import Destination, Staging
+from shardmill_workers.pipeline.plan import Destination, Pointer, Staging
 from shardmill_workers.pipeline.site import RECORD, Site
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.scope import has_doubtful_uploads, is_allowed
@@ -41,6 +42,10 @@ async def _read_state(area: str) -> Document | None:
 def _destination_of(state: Document, folder: str) -> Destination:
     owns = state["owns"] if state["owns"] is None else tuple(state["owns"])
     return Destination(folder, state["overwrite"], tuple(state["markers"]), owns)
+
+
+def _pointers_of(record: Document) -> list[Pointer]:
+    return [Pointer(*fields) for fields in record["pointers"]]
 
 
 def _kind_of_site(area: str) -> type[Site]:
@@ -93,10 +98,23 @@ class Publication:
     def _has_plan(self, fingerprint: str) -> bool:
         return bool(fingerprint and self._state and self._state["fingerprint"] == fingerprint)
 
-    async def finish_commit(self, fingerprint: str = "") -> Document | None:
-        """Complete a commit that this job, or one with this plan, began; return its record."""
-        record = self._record
-        if record is None or not (self.belongs_to_job() or self._has_plan(fingerprint)):
+    def has_plan_or_job(self, fingerprint: str) -> bool:
+        return self.belongs_to_job() or self._has_plan(fingerprint)
+
+    async def finish_other_commit(self) -> bool:
+        """Complete another job's commit, on that job's terms. One that fails is left to undo."""
+        if self._state is not None:
+            self._site.destination = _destination_of(self._state, self._destination.folder)
+        try:
+            return await self.finish_commit() is not None
+        except ShardmillError:
+            return False
+        finally:
+            self._site.destination, self.has_begun = self._destination, False
+
+    async def finish_commit(self) -> Document | None:
+        """Complete a commit that was interrupted, and return its record."""
+        if (record := self._record) is None:
             return None
         self.has_begun = True
         self._claim.keep_alive()
@@ -134,12 +152,22 @@ class Publication:
         self._claim.keep_alive()
         self.staging = await self._site.open_stage(self._stage)
         sync_disk = await self._site.take_over_syncing() if on_one_machine else None
-        folder, old_markers = self._destination.folder, self._site.old_markers
-        self.fence = Fence(folder, self._area, self._claim.location, old_markers, bool(sync_disk))
+        folder = self._destination.folder
+        self.fence = Fence(folder, self._area, self._claim.location, bool(sync_disk))
         if fingerprint:
             self.journal = Journal(locations.join(self._stage, "journal"), self._claim, sync_disk)
             if resumed:
                 await self.journal.load(await self._site.sizes(self._stage))
+
+    async def announce(self, names: Sequence[str]) -> None:
+        await self._site.announce(self._stage, names)
+
+    async def preview(self, fingerprint: str) -> Sequence[str]:
+        """Without a claim: refuse what `prepare` would, and return the files that would go."""
+        self._state = await _read_state(self._area)
+        await self._site.survey(self._state if self._has_plan(fingerprint) else None)
+        await pointers.require_writable(self._destination.pointers)
+        return self._site.in_the_way
 
     async def commit(self, written: Written, record: Document) -> None:
         if self.journal is not None:
@@ -154,12 +182,12 @@ class Publication:
     async def _write_pointers(self, record: Document) -> None:
         if record["pointers"]:
             await self._claim.verify()
-            await pointers.write_pointers(record["pointers"], self._stage, self._owner.warn)
+            await pointers.write_pointers(_pointers_of(record), self._stage, self._owner.warn)
 
     async def _withdraw(self) -> None:
         if self._state is not None:
             if self._record is not None:
-                await pointers.remove_temporaries(self._record["pointers"], self._stage)
+                await pointers.remove_temporaries(_pointers_of(self._record), self._stage)
             await self._site.withdraw(self._state)
             self._record = None
 
@@ -229,17 +257,21 @@ class Publication:
                 self._owner.warn(f"{self._area} was left behind and can be removed: {cause}")
 
 
-@asynccontextmanager
-async def claimed(
-    destination: Destination, owner: Owner, area: str | None = None
-) -> AsyncIterator[Publication]:
+async def unclaimed(destination: Destination, owner: Owner, area: str | None = None) -> Publication:
     if locations.is_url(destination.folder):
         area = area or areas.inside(destination.folder, destination.owns)
     elif area is None:
         folder = await asyncio.to_thread(locations.resolve, destination.folder)
         destination = dataclasses.replace(destination, folder=folder)
         area = await asyncio.to_thread(local_places.choose_area, destination)
-    publication = Publication(destination, area, owner)
+    return Publication(destination, area, owner)
+
+
+@asynccontextmanager
+async def claimed(
+    destination: Destination, owner: Owner, area: str | None = None
+) -> AsyncIterator[Publication]:
+    publication = await unclaimed(destination, owner, area)
     is_acquired = False
     try:
         await publication.acquire()
@@ -249,10 +281,16 @@ async def claimed(
         await publication.leave(quietly=not is_acquired)
 
 
-async def find_areas(output: str, job: str) -> list[tuple[Destination, str]]:
+def _writes_to(state: Document, output: str) -> bool:
+    start = glob.escape(locations.name(output))
+    return any(pattern.startswith(start) for pattern in state["owns"] or ())
+
+
+async def find_areas(output: str, job: str | None) -> list[tuple[Destination, str]]:
     """Without a plan, find a job's areas, and any that are left with no job's state in them.
 
-    `output` is the destination's folder, or a prefix of names in it.
+    `output` is the destination's folder, or a prefix of names in it. Without a `job`, find the
+    areas of every job that has begun to write it.
     """
     folder, parent = await asyncio.to_thread(
         lambda: (locations.resolve(output), locations.resolve(locations.parent(output)))
@@ -267,7 +305,7 @@ async def find_areas(output: str, job: str) -> list[tuple[Destination, str]]:
     found = []
     for area, place in candidates.items():
         if (state := await _read_state(area)) is None:
-            found.append((Destination(place, False, (), owns=()), area))
-        elif state["job"] == job:
+            found += [(Destination(place, False, (), owns=()), area)] if job else []
+        elif state["job"] == job or (not job and (place == folder or _writes_to(state, output))):
             found.append((_destination_of(state, place), area))
     return found

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -13,14 +14,24 @@ from shardmill_workers.storage import locations
 from shardmill_workers.storage.os_errors import explained
 from shardmill_workers.storage.scope import require_allowed
 
-VERSION = 1
+VERSION = 2
 Document = dict[str, Any]
 
 _GRACE_SECONDS = 3.0
 
 
-def replace_file(path: str, data: bytes, temporary: str, *, durable: bool) -> None:
-    """Makes no folder, so a job whose work area was taken away cannot bring it back."""
+def replace_file(
+    path: str,
+    data: bytes,
+    temporary: str,
+    *,
+    durable: bool,
+    is_wanted: Callable[[], bool] = lambda: True,
+) -> None:
+    """Makes no folder, so a job whose work area was taken away cannot bring it back.
+
+    `is_wanted` is asked at the last moment.
+    """
     try:
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
         with open(os.open(temporary, flags, 0o666), "wb") as file:
@@ -28,7 +39,10 @@ def replace_file(path: str, data: bytes, temporary: str, *, durable: bool) -> No
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        os.rename(temporary, path)
+        if is_wanted():
+            os.rename(temporary, path)
+        else:
+            os.unlink(temporary)
     except OSError:
         with suppress(OSError):
             os.unlink(temporary)

@@ -22,8 +22,6 @@ class Fence:
     folder: str
     area: str
     claim: str
-    old_markers: tuple[str, ...]
-    """On a blob store: what must go before an object of the old output is replaced."""
     syncs_disk: bool
     """Whether the job syncs the area's whole disk, so that tasks need not sync each file."""
 
@@ -34,7 +32,6 @@ class FenceGuard:
     def __init__(self, fence: Fence) -> None:
         self.written: Written = {}
         self._fence = fence
-        self._old_markers = fence.old_markers
         self._checking = asyncio.Lock()
 
     def _is_trusted(self) -> bool:
@@ -47,19 +44,14 @@ class FenceGuard:
 
     async def permit(self, location: str) -> None:
         global _last_seen
-        is_in_place = not locations.is_within(location, self._fence.area)
-        if self._is_trusted() and not (is_in_place and self._old_markers):
+        if self._is_trusted():
             return
         async with self._checking:
-            must_retire = is_in_place and self._old_markers
-            if must_retire or not self._is_trusted():
+            if not self._is_trusted():
                 asked_at = time.time()
                 if await storage.stat(self._fence.claim) is None:
                     raise taken_over(self._fence.folder)
                 _last_seen = (self._fence.claim, asked_at)
-            if must_retire:
-                await storage.delete(self._old_markers)
-                self._old_markers = ()
 
     def record(self, location: str, end: int) -> None:
         base = locations.parent(self._fence.area)

@@ -8,7 +8,7 @@ import asyncio
 import json
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -49,6 +49,11 @@ def _entries_of(segment: documents.Document) -> list[Entry]:
         return []
 
 
+async def read_entries(files: Iterable[storage.FileInfo]) -> list[Entry]:
+    segments = await map_bounded(documents.read, files, 16)
+    return [entry for segment in segments if segment for entry in _entries_of(segment)]
+
+
 class Journal:
     def __init__(
         self, folder: str, claim: Claim, sync_disk: Callable[[], Awaitable[None]] | None
@@ -65,8 +70,7 @@ class Journal:
     async def load(self, sizes: Mapping[str, int]) -> None:
         """Keep the entries whose files are all there; `sizes` is keyed as `Written` is."""
         files = (await storage.list_folder(self._folder)).files
-        segments = await map_bounded(documents.read, files, 16)
-        entries = [entry for segment in segments if segment for entry in _entries_of(segment)]
+        entries = await read_entries(files)
         sound = [
             entry
             for entry in entries

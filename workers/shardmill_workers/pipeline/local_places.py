@@ -3,7 +3,10 @@
 import os
 import re
 import shutil
+import stat
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 
 from shardmill_workers.errors import StorageError
 from shardmill_workers.pipeline import areas
@@ -51,6 +54,37 @@ def choose_area(destination: Destination) -> str:
     if os.path.isdir(beside) or not os.path.isdir(folder) or _can_be_replaced(folder):
         return beside
     return inside
+
+
+def parents_of(name: str) -> list[str]:
+    """The folders that a relative name lies in, outermost first."""
+    return [name[:at] for at, character in enumerate(name) if character == "/"]
+
+
+def existing(folder: str, writes: Sequence[str], replaces: Sequence[str]) -> list[str]:
+    """The files of these names. A link to a folder on the way counts, and is never followed."""
+    mounts = set(mount_points())
+
+    @cache
+    def kind(name: str) -> int | None:
+        if (path := os.path.join(folder, name)) in mounts:
+            raise StorageError(f"cannot write in {folder}: {path} is a mount point")
+        with suppress(FileNotFoundError):
+            return stat.S_IFMT(os.lstat(path).st_mode)
+        return None
+
+    found: dict[str, None] = {}
+    replaced_folders = {parent for name in replaces for parent in parents_of(name)}
+    for name, is_written in (dict.fromkeys(replaces, False) | dict.fromkeys(writes, True)).items():
+        first = next((p for p in parents_of(name) if kind(p) != stat.S_IFDIR), name)
+        if kind(first) == stat.S_IFLNK or (first == name and kind(name) == stat.S_IFREG):
+            found[first] = None
+        elif is_written and kind(first) and first not in found and first not in replaced_folders:
+            raise StorageError(
+                f"{folder}/{first} is in the way of the output's {name}, and no part of an "
+                "earlier output; move it, or choose another destination"
+            )
+    return list(found)
 
 
 def make_folders(folder: str) -> list[str]:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import uuid
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
@@ -98,33 +98,31 @@ class LocalSite(Site):
                     os.rename(os.path.join(taken, "new"), files)
             areas.remove_tree(taken)
 
-    def _entry_rank(self, entry: str) -> int:
-        tops = tuple(marker.partition("/")[0] for marker in self.destination.markers)
-        return marker_rank(entry, tops)
+    def _markers_last(self, names: Iterable[str]) -> list[str]:
+        return sorted(names, key=lambda name: marker_rank(name, self.destination.markers))
 
-    def _markers_last(self, entries: Sequence[str]) -> list[str]:
-        return sorted(entries, key=self._entry_rank)
-
-    def _old_entries(self) -> list[str]:
-        """What the commit replaces, markers first."""
-        owns = self.destination.owns
-        entries = [name for name in areas.names(self.folder) if areas.is_owned(name, owns)]
-        if entries == ["lost+found"] or os.path.ismount(self.folder):
-            entries = [name for name in entries if name != "lost+found"]
-        if entries and not self.destination.overwrite:
+    def _in_the_way(self, writes: Sequence[str], replaces: Sequence[str]) -> list[str]:
+        """What the commit moves out of the folder, markers first."""
+        entries = [name for name in areas.names(self.folder) if not areas.is_inside_name(name)]
+        if entries in ([], ["lost+found"]):
+            return []
+        if self.destination.owns is None and not self.destination.overwrite:
             raise self.in_use(entries[0])
-        for mount in local_places.mount_points() if entries else ():
-            is_below = mount != self.folder and locations.is_within(mount, self.folder)
-            if is_below and areas.is_owned(locations.relative(mount, self.folder), owns):
-                raise StorageError(f"cannot replace {self.folder}: {mount} is a mount point")
-        return self._markers_last(entries)[::-1]
+        found = local_places.existing(self.folder, writes, replaces)
+        if found and not self.destination.overwrite:
+            raise self.in_use(found[0])
+        return self._markers_last(found)[::-1]
 
     async def may_resume(self, state: Document) -> bool:
         return True
 
     async def survey(self, resumed: Document | None) -> Document:
-        await self._blocking(self._old_entries)
+        names = self.destination.writes, self.destination.replaces
+        self.in_the_way = await self._blocking(lambda: self._in_the_way(*names))
         return {}
+
+    async def announce(self, stage: str, names: Sequence[str]) -> None:
+        await self._blocking(lambda: self._in_the_way(names, ()))
 
     async def open_stage(self, stage: str) -> Staging:
         files, scratch = os.path.join(stage, "files"), os.path.join(stage, "scratch")
@@ -147,7 +145,7 @@ class LocalSite(Site):
         return Staging(files, files, self.destination.markers, scratch)
 
     async def take_over_syncing(self) -> Callable[[], Awaitable[None]] | None:
-        work = self.destination.expected_bytes + _FILE_SYNC_BYTES * self.destination.expected_files
+        work = self.destination.expected_bytes + _FILE_SYNC_BYTES * len(self.destination.writes)
         if work >= _LEAST_BULK_BYTES:
             self._disk = await asyncio.to_thread(Disk.if_quiet, self.area, work // 4)
         return self._sync_disk if self._disk else None
@@ -193,19 +191,18 @@ class LocalSite(Site):
             unsynced = [os.path.join(base, name) for name in sizes if name not in written]
             with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
                 list(pool.map(sync, [*unsynced, *(folder for folder, _ in _tree(files))]))
-        names = [name.removeprefix(prefix) for name in sizes]
-        names.sort(key=lambda name: marker_rank(name, self.destination.markers))
-        entries = self._markers_last(areas.names(files))
+        names = self._markers_last(name.removeprefix(prefix) for name in sizes)
         return {
-            "entries": entries,
-            "plain_entries": sum(self._entry_rank(entry) == 0 for entry in entries),
+            "files": names,
+            "plain_files": sum(not marker_rank(name, self.destination.markers) for name in names),
+            "replaces": self.destination.replaces,
             "stamps": {name: stamp(os.path.join(files, name)) for name in names[-_MOST_STAMPS:]},
         }
 
     async def finish_commit(self, stage: str, record: Document) -> bool:
         renames = Renames(self._desk, self.folder, record)
         try:
-            return await self._blocking(lambda: renames.publish(self._old_entries))
+            return await self._blocking(lambda: renames.publish(self._in_the_way))
         except StorageError as error:
             if not await self._blocking(renames.is_complete):
                 raise

@@ -7,19 +7,17 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.engines.base import Call, Engine, SharedData, WorkerLostError
 from shardmill_workers.errors import PassingStorageError, ShardmillError
+from shardmill_workers.pipeline.commit import Publication
+from shardmill_workers.pipeline.control import JobControl
 from shardmill_workers.pipeline.fence import Fence, FenceGuard, Written, note_written
 from shardmill_workers.pipeline.journal import Entry
 from shardmill_workers.pipeline.plan import Advance, Payload, Phase, Result, Shared, Staging, Task
 from shardmill_workers.storage.guard import guarding_writes
-
-if TYPE_CHECKING:
-    from shardmill_workers.pipeline.commit import Publication
-    from shardmill_workers.pipeline.runner import JobControl
 
 MOST_ATTEMPTS = 3
 
@@ -40,14 +38,14 @@ def _division(tasks: Sequence[Task[Any]]) -> str:
 class PhaseRunner:
     """The `Run` that a plan executes with."""
 
-    def __init__(self, engine: Engine, control: "JobControl", traffic: Counter[str]) -> None:
+    def __init__(self, engine: Engine, control: JobControl, traffic: Counter[str]) -> None:
         self._engine, self._control, self._traffic = engine, control, traffic
         self._publication: Publication | None = None
         self.landmarks: tuple[str, ...] = ()
         self.written: Written = {}
         self.task_count = self.skipped_count = 0
 
-    def attach(self, publication: "Publication") -> FenceGuard:
+    def attach(self, publication: Publication) -> FenceGuard:
         """Return the guard for what the plan writes itself."""
         self._publication = publication
         guard = FenceGuard(publication.fence)
@@ -63,6 +61,10 @@ class PhaseRunner:
     @property
     def workers(self) -> int:
         return self._engine.workers
+
+    async def announce(self, names: Sequence[str]) -> None:
+        assert self._publication is not None
+        await self._publication.announce(names)
 
     def warn(self, message: str) -> None:
         self._control.warn(message)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from shardmill_workers import __version__
 from shardmill_workers.storage import FileInfo, locations
@@ -43,24 +43,36 @@ class Phase(Generic[Shared, Payload, Result]):
     """False if finished tasks must run again after a crash; results may then be any picklable."""
 
 
+class Pointer(NamedTuple):
+    """A small file outside an output that gets this text once the output is whole."""
+
+    location: str
+    text: str
+    expected: str | None = None
+    """If given, the file is left alone unless it still says this; "" stands for no file."""
+
+
 @dataclass(frozen=True)
 class Destination:
-    """Where a job's output appears, whole or not at all. Patterns are `fnmatch` ones."""
+    """Where a job's output appears, whole or not at all. Patterns are `fnmatch` ones.
+
+    Names are relative to `folder`. Only `replaces` and what the job writes are ever removed.
+    """
 
     folder: str
     overwrite: bool
     markers: tuple[str, ...]
-    """The files, relative to `folder`, without which readers see no output. They appear last."""
+    """The files without which readers see no output. They appear last."""
     owns: tuple[str, ...] | None = None
-    """The entries of `folder` that are this job's, all others being left alone. None: all."""
-    pointers: tuple[tuple[str, str], ...] = ()
-    """Locations outside `folder`, with the text to put in each once the output is whole."""
+    """The entries that no other job may write meanwhile. None: all, and without `overwrite` the
+    folder must be empty."""
+    pointers: tuple[Pointer, ...] = ()
     expected_bytes: int = 0
     """The space that the output and scratch files need at least."""
-    clears_first: bool = False
-    """On a blob store, remove an old output before any task. For one that may have other markers
-    than the new, and so would look whole while its files are replaced."""
-    expected_files: int = 0
+    writes: tuple[str, ...] = ()
+    """The output's files. Those that the plan cannot know go to `Run.announce`."""
+    replaces: tuple[str, ...] = ()
+    """The files of an earlier output of this kind, by its record."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +109,9 @@ class Run(Protocol):
     async def phase(self, phase: Phase[Shared, Payload, Result]) -> list[Result]:
         """Run all the tasks, and return their results in the order of `phase.tasks`."""
 
+    async def announce(self, names: Sequence[str]) -> None:
+        """Add to the destination's `writes`, before any task writes these files."""
+
     def warn(self, message: str) -> None: ...
 
 
@@ -109,12 +124,29 @@ class Plan(ABC):
     """Finished tasks are skipped after a crash only if this is unchanged."""
     warnings: tuple[str, ...] = ()
 
+    def forecast(self) -> dict[str, Any]:
+        """What is known of the result before any task has run, for a dry run."""
+        return {}
+
     @abstractmethod
     async def execute(self, run: Run) -> dict[str, Any]:
         """Run the phases and return the job's result as JSON; the commit follows.
 
         This shares the daemon's event loop, so it leaves heavy work and bulk I/O to tasks.
         """
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinishedPlan(Plan):
+    """A plan with no tasks, for a job whose answer the metadata gave."""
+
+    result: dict[str, Any]
+
+    def forecast(self) -> dict[str, Any]:
+        return self.result
+
+    async def execute(self, run: Run) -> dict[str, Any]:
+        return self.result
 
 
 def fingerprint(settings: object, sources: Iterable[FileInfo]) -> str:

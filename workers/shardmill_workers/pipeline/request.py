@@ -16,6 +16,9 @@ def option(description: str, default: Any = dataclasses.MISSING, **schema: Any) 
     return dataclasses.field(default=default, metadata={"description": description, **schema})
 
 
+DRY_RUN = "Plan, and say what would be written and removed, but change nothing."
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JobRequest(ABC):
     """Each kind adds `kind: Literal[...]` and JSON-typed fields that mirror its flags.
@@ -57,6 +60,11 @@ class JobRequest(ABC):
             for field, value in values
             for location in ([value] if isinstance(value, str) else value or ())
         ]
+
+    @property
+    def is_dry_run(self) -> bool:
+        """Each kind that writes has the field."""
+        return bool(getattr(self, "dry_run", False))
 
     def output_location(self) -> str | None:
         """The folder or prefix that this job writes; no two running jobs may share one."""

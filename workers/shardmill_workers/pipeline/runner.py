@@ -4,63 +4,27 @@ import asyncio
 import time
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from shardmill_workers import storage
 from shardmill_workers.concurrency import cancel_and_wait, uninterrupted
 from shardmill_workers.engines.base import Engine
 from shardmill_workers.errors import ShardmillError
 from shardmill_workers.pipeline.claim import TakenError, TakenOverError
-from shardmill_workers.pipeline.commit import Owner, Publication, claimed, find_areas
-from shardmill_workers.pipeline.documents import Document
+from shardmill_workers.pipeline.commit import Owner, Publication, claimed, find_areas, unclaimed
+from shardmill_workers.pipeline.control import JobControl, JobResult
 from shardmill_workers.pipeline.phases import PhaseRunner
 from shardmill_workers.pipeline.plan import Advance, Destination, Phase, Plan, Task
-from shardmill_workers.pipeline.progress import Progress
 from shardmill_workers.pipeline.request import JobRequest
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.guard import guarding_writes
-from shardmill_workers.storage.scope import storage_scope
+from shardmill_workers.storage.scope import on_several_machines, storage_scope
+
+__all__ = ["JobControl", "JobResult", "discard_job", "run_job"]
 
 T = TypeVar("T")
-JobResult = dict[str, Any]
-
-
-async def _always_owner() -> bool:
-    return True
-
-
-async def _tell_nobody(_result: JobResult) -> None:
-    pass
-
-
-@dataclass
-class JobControl:
-    """The link between a running job and the daemon or command that started it."""
-
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """Stays the same when a daemon takes an interrupted job up again."""
-    priority: int = 0
-    roots: tuple[str, ...] | None = None
-    is_owner: Callable[[], Awaitable[bool]] = _always_owner
-    """Asked before committing, and before removing what a failed attempt wrote."""
-    keep_partial: bool = False
-    """Set this before cancelling the job's asyncio task to leave the job resumable."""
-    progress: Progress = field(default_factory=Progress)
-    warnings: list[str] = field(default_factory=list)
-    phases: list[dict[str, Any]] = field(default_factory=list)
-    """The name and seconds of each finished phase."""
-    attempt: int = 1
-    """Grows each time that the job is taken up again. A later attempt displaces an earlier one."""
-    on_committed: Callable[[JobResult], Awaitable[None]] = _tell_nobody
-    """Must store the result: it is called once the output is whole, just before the last trace
-    from which another attempt could tell that. `discard_job` removes that trace after a crash."""
-
-    def warn(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings.append(message)
 
 
 async def run_job(request: JobRequest, engine: Engine, control: JobControl) -> JobResult:
@@ -68,7 +32,7 @@ async def run_job(request: JobRequest, engine: Engine, control: JobControl) -> J
 
     Cancel it as any asyncio task. Once the commit has begun that is too late, and it returns.
     """
-    with storage_scope(control.roots) as traffic:
+    with storage_scope(control.roots) as traffic, on_several_machines(engine.spans_machines):
         job = _JobRun(request.normalized(), engine, control, traffic)
         try:
             return await job.complete()
@@ -84,8 +48,9 @@ async def discard_job(request: JobRequest, engine: Engine, control: JobControl) 
         await _JobRun(request.normalized(), engine, control, traffic).discard_leftovers()
 
 
-async def _make_plan(_shared: None, request: JobRequest, _advance: Advance) -> Plan:
-    return await request.plan()
+async def _make_plan(spans_machines: bool, request: JobRequest, _advance: Advance) -> Plan:
+    with on_several_machines(spans_machines):
+        return await request.plan()
 
 
 class _JobRun:
@@ -100,17 +65,20 @@ class _JobRun:
         self.committed: JobResult | None = None
 
     async def complete(self) -> JobResult:
+        if self._request.is_dry_run:
+            return self._with_stats(await self._preview(await self._plan()))
         is_taken_up = self._control.attempt > 1
         try:
             if is_taken_up and (result := await self._finish_earlier_commit()):
                 return result
-            plan = await self._plan()
-            if plan.destination is None:
-                result = self._with_stats(await plan.execute(self._phases))
-            else:
+            while (plan := await self._plan_on_settled_ground()).destination is not None:
                 await self._require_owner()
                 async with claimed(plan.destination, self._owner) as publication:
-                    return await self._produce(plan, publication)
+                    is_own = publication.has_plan_or_job(plan.fingerprint)
+                    if is_own or not await self._to_the_end(publication.finish_other_commit()):
+                        return await self._produce(plan, publication)
+                    publication.end()  # the plan saw half of another job's commit
+            result = self._with_stats(await plan.execute(self._phases))
         except BaseException:
             if is_taken_up and self.committed is None and not self._control.keep_partial:
                 with suppress(ShardmillError):
@@ -124,11 +92,43 @@ class _JobRun:
         if self._engine.spans_machines:
             named = (location for _, location in self._request.named_locations())
             self._phases.landmarks = tuple(path for path in named if not locations.is_url(path))
-        planning = Phase("plan", "tasks", _make_plan, None, [Task("plan", 1, self._request)], False)
+        tasks = [Task("plan", 1, self._request)]
+        planning = Phase("plan", "tasks", _make_plan, self._engine.spans_machines, tasks, False)
         (plan,) = await self._phases.phase(planning)
         for warning in plan.warnings:
             self._control.warn(warning)
         return plan
+
+    async def _plan_on_settled_ground(self) -> Plan:
+        """A commit that a crash has interrupted can make a planner refuse the destination."""
+        try:
+            return await self._plan()
+        except ShardmillError:
+            is_settled = False
+            output = self._request.output_location()
+            with suppress(ShardmillError):
+                for destination, area in await find_areas(output, None) if output else ():
+                    async with claimed(destination, self._owner, area) as publication:
+                        if await self._to_the_end(publication.finish_other_commit()):
+                            is_settled = True
+                        elif not publication.belongs_to_job():
+                            self._control.warn(
+                                f"{area} holds the unfinished work of an earlier job; "
+                                "delete it, unless that job is to be resumed"
+                            )
+            if not is_settled:
+                raise
+        return await self._plan()
+
+    async def _preview(self, plan: Plan) -> JobResult:
+        writes: list[str] = []
+        removes: list[str] = []
+        if (destination := plan.destination) is not None:
+            doomed = await (await unclaimed(destination, self._owner)).preview(plan.fingerprint)
+            writes = [locations.join(destination.folder, name) for name in destination.writes]
+            writes += [pointer.location for pointer in destination.pointers]
+            removes = [locations.join(destination.folder, name) for name in sorted(doomed)]
+        return {"dry_run": True, "writes": writes, "removes": removes, **plan.forecast()}
 
     async def _produce(self, plan: Plan, publication: Publication) -> JobResult:
         try:
@@ -162,7 +162,7 @@ class _JobRun:
             if isinstance(error, ShardmillError):
                 raise taken from error  # the true cause of whatever failed
         except ShardmillError as failure:
-            self._control.warn(f"what the job wrote was not all removed: {failure}")
+            self._control.warn(f"the job's work folder was kept: {failure}")
 
     async def _commit(self, publication: Publication, result: JobResult) -> JobResult:
         record = {"result": self._with_stats(result), "warnings": self._control.warnings}
@@ -180,8 +180,8 @@ class _JobRun:
 
     async def _roll_forward(self, publication: Publication, fingerprint: str) -> JobResult | None:
         async def finish() -> JobResult | None:
-            record: Document | None = await publication.finish_commit(fingerprint)
-            if record is None:
+            is_own = publication.has_plan_or_job(fingerprint)
+            if not is_own or (record := await publication.finish_commit()) is None:
                 return None
             for warning in record["warnings"]:
                 self._control.warn(warning)

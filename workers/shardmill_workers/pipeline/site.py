@@ -1,7 +1,7 @@
 """The steps of a commit that differ between a file system and a blob store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from shardmill_workers.errors import ShardmillError, StorageError
@@ -17,7 +17,8 @@ RECORD = "record.json"
 class Site(ABC):
     """A `stage` is the folder, in the work area, of one plan's unfinished output."""
 
-    old_markers: tuple[str, ...] = ()
+    in_the_way: Sequence[str] = ()
+    """What `survey` found that the commit will remove or replace."""
 
     def __init__(
         self, destination: Destination, area: str, claim: Claim, warn: Callable[[str], None]
@@ -47,6 +48,10 @@ class Site(ABC):
     @abstractmethod
     async def open_stage(self, stage: str) -> Staging: ...
 
+    @abstractmethod
+    async def announce(self, stage: str, names: Sequence[str]) -> None:
+        """Refuse names that are in use, and note them for whoever must clean up."""
+
     async def take_over_syncing(self) -> Callable[[], Awaitable[None]] | None:
         """Where it beats a sync for each file, return a call that syncs all that tasks wrote."""
         return None
@@ -64,7 +69,7 @@ class Site(ABC):
 
     @abstractmethod
     async def withdraw(self, state: Document) -> None:
-        """Undo, as far as the store allows, all that was done short of a complete commit."""
+        """Undo all that was done short of a complete commit; complete one that cannot be undone."""
 
     async def abort_uploads(self) -> None:  # noqa: B027 - most sites have none
         """End the uploads that dead workers and lost answers have left open."""
@@ -75,7 +80,9 @@ class Site(ABC):
 
     def in_use(self, name: str) -> ShardmillError:
         if self.destination.owns is None:
-            return ShardmillError(f"{self.folder} is not empty; pass --overwrite to replace it")
+            return ShardmillError(
+                f"{self.folder} is not empty; pass --overwrite to replace the output in it"
+            )
         return ShardmillError(
             f"{self.folder}/{name} already exists; pass --overwrite to replace it"
         )

@@ -3,7 +3,9 @@
 Locations must be normalized (`locations.normalize`). Every call honours the daemon's roots.
 """
 
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -18,9 +20,10 @@ from shardmill_workers.storage.base import (
     Traits,
     Writer,
 )
-from shardmill_workers.storage.guard import guarded
+from shardmill_workers.storage.guard import guarded, permit
 from shardmill_workers.storage.local import LocalStore
-from shardmill_workers.storage.scope import require_allowed
+from shardmill_workers.storage.local_writer import reserve_file
+from shardmill_workers.storage.scope import require_allowed, spans_machines
 from shardmill_workers.storage.writable import require_writable
 
 if TYPE_CHECKING:
@@ -71,7 +74,9 @@ def _allowed_store(location: str) -> Store:
 
 
 def traits(location: str) -> Traits:
-    return _store(location).traits
+    """No file has writers on two machines: NFS clients round writes up to whole pages."""
+    own = _store(location).traits
+    return replace(own, writes_at_offsets=False) if spans_machines() else own
 
 
 async def stat(location: str) -> FileInfo | None:
@@ -115,6 +120,13 @@ def stream(
 
 def create(location: str, size: int | None = None) -> Writer:
     return guarded(_allowed_store(location).create(location, size), location, 0)
+
+
+async def reserve(location: str, size: int) -> None:
+    """Make a local file of its final size, for `write_at`. What it already holds stays."""
+    require_allowed(location)
+    await permit(location)
+    await asyncio.to_thread(reserve_file, location, size)
 
 
 def write_at(location: str, offset: int) -> Writer:

@@ -32,6 +32,11 @@ def guarding_writes(guard: WriteGuard | None) -> Iterator[None]:
         _guard.reset(token)
 
 
+async def permit(location: str) -> None:
+    if guard := _guard.get():
+        await guard.permit(location)
+
+
 def guarded(writer: Writer, location: str, offset: int) -> Writer:
     guard = _guard.get()
     return writer if guard is None else _GuardedWriter(writer, guard, location, offset)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from aiofiles.base import wrap as in_thread
 
+from shardmill_workers.errors import StorageError
 from shardmill_workers.sizes import KIB
 from shardmill_workers.storage import disks
 from shardmill_workers.storage.base import Buffer, Writer
@@ -34,6 +35,19 @@ def _split(buffers: Sequence[Buffer], size: int) -> tuple[list[Buffer], list[Buf
             return [*buffers[:index], view[:size]], [view[size:], *buffers[index + 1 :]]
         size -= len(buffer)
     return list(buffers), []
+
+
+def _create(path: str) -> int:
+    try:
+        return os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+
+
+def reserve_file(path: str, size: int) -> None:
+    with explained("write", path), open(_create(path), "wb") as file:
+        file.truncate(size)
 
 
 class LocalWriter(Writer):
@@ -78,20 +92,22 @@ class LocalWriter(Writer):
         if not self._closed:
             await in_thread(self._abort)()
 
-    def _open(self) -> int:
+    def _open(self, buffers: Sequence[Buffer] = ()) -> int:
+        """A part never makes or extends its file, which would leave zeros for the other parts."""
         if self._closed:
             raise ValueError(f"{self._path} is closed")
         if self._descriptor is None:
-            try:
-                self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
-            except FileNotFoundError:
-                os.makedirs(os.path.dirname(self._path), exist_ok=True)
-                self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+            self._descriptor = (
+                _create(self._path) if self._whole else os.open(self._path, os.O_WRONLY)
+            )
+        least = self._position + (0 if self._whole else sum(map(len, buffers)))
+        if least and os.fstat(self._descriptor).st_size < least:
+            raise StorageError(f"{self._path} was cut short while the job ran; run it again")
         return self._descriptor
 
     def _write(self, buffers: Sequence[Buffer], write_back_bytes: int) -> None:
         with self._lock, explained("write", self._path):
-            descriptor = self._open()
+            descriptor = self._open(buffers)
             for first in range(0, len(buffers), _MOST_BUFFERS):
                 self._write_all(descriptor, buffers[first : first + _MOST_BUFFERS])
             dirty = self._position - self._written_back
@@ -105,7 +121,7 @@ class LocalWriter(Writer):
         head, body = _split(buffers, -self._position % disks.ALIGNMENT)
         self._write(head, _WRITE_BACK_BYTES)
         with self._lock, explained("write", self._path):
-            descriptor = self._open()
+            descriptor = self._open(body)
             if disks.is_disk(descriptor) and (
                 done := disks.write_direct(descriptor, body, self._position)
             ):

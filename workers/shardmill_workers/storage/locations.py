@@ -28,8 +28,13 @@ def normalize(location: str, field: str | None = None) -> str:
         raise UsageError(f"{field or 'a location'} must be a path or a URL: {location!r}", field)
     if not is_url(location):
         path = os.path.expanduser(location)
-        # After a link, ".." is the parent of its target, which only the file system knows.
-        return os.path.realpath(path) if ".." in path.split("/") else os.path.abspath(path)
+        try:
+            # After a link, ".." is the parent of its target, which only the file system knows.
+            return os.path.realpath(path) if ".." in path.split("/") else os.path.abspath(path)
+        except FileNotFoundError:
+            raise UsageError(
+                f"the working folder was removed, so {location!r} needs a full path", field
+            ) from None
     scheme, bucket, key = split_url(location)
     if scheme not in SCHEMES:
         raise UsageError(f"{scheme}:// is not supported; use a path, s3://, az:// or gs://", field)
@@ -40,6 +45,14 @@ def normalize(location: str, field: str | None = None) -> str:
             "credentials and endpoints come from the environment",
             field,
         )
+    if re.search(r"\?(.*&)?[\w-]+=", key, re.DOTALL):  # not echoed either: it may be a signature
+        raise UsageError(
+            f"{scheme}://{bucket}: a URL cannot have a query (?name=value); "
+            "credentials come from the environment",
+            field,
+        )
+    if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", key):
+        raise UsageError(f"{location!r}: a URL must be text without control characters", field)
     parts = [part for part in key.split("/") if part]
     if "." in parts or ".." in parts:
         raise UsageError(f"{location!r}: a URL cannot have '.' or '..' in its path", field)

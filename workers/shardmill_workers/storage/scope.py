@@ -10,6 +10,20 @@ from shardmill_workers.storage import locations
 
 _roots: ContextVar[Sequence[str] | None] = ContextVar("roots", default=None)
 _traffic: ContextVar[Counter[str] | None] = ContextVar("traffic", default=None)
+_spans_machines = ContextVar("spans_machines", default=False)
+
+
+@contextmanager
+def on_several_machines(is_so: bool) -> Iterator[None]:
+    token = _spans_machines.set(is_so)
+    try:
+        yield
+    finally:
+        _spans_machines.reset(token)
+
+
+def spans_machines() -> bool:
+    return _spans_machines.get()
 
 
 @contextmanager

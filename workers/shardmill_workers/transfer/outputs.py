@@ -36,6 +36,10 @@ class Output:
     def size(self) -> int:
         return sum(segment.size for segment in self.segments)
 
+    def contents(self) -> list[Content]:
+        """All of a file that holds no checksum of its own."""
+        return [segment for segment in self.segments if isinstance(segment, Content)]
+
     def bounds(self) -> list[int]:
         return list(accumulate((segment.size for segment in self.segments), initial=0))
 

@@ -1,10 +1,12 @@
 """The phases that build planned outputs: copy, check the sources' CRCs, seal shared files."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from shardmill_workers import storage
+from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.pipeline.plan import Advance, Phase, Run, Task
 from shardmill_workers.storage import Traits
 from shardmill_workers.transfer.checksums import Coverage, whole_crc
@@ -37,6 +39,8 @@ class Transfer:
     tasks: list[Task[Bookmark]]
     entries: Packed[Mapping[int, Entry]]
     seals: Packed[list[Seal]] | None
+    shared: dict[str, int]
+    """The sizes of the files that several tasks write."""
     source: Traits
     writes: bool
     files: int
@@ -54,11 +58,14 @@ class Transfer:
         """With a destination, the entries that are read get checked; without one, all do."""
         batches, late_patches = schedule(outputs, destination)
         book, tasks = bind(outputs, batches)
+        lanes = Counter(lane.output for batch in batches for lane in batch.lanes)
+        shared = [outputs[n] for n in lanes if destination and (lanes[n] > 1 or n in late_patches)]
         return cls(
             book=book,
             tasks=tasks,
             entries=Packed(entries),
             seals=Packed(seals_of(outputs, late_patches)) if late_patches else None,
+            shared={output.name: output.size for output in shared},
             source=source,
             writes=destination is not None,
             files=len(outputs),
@@ -68,6 +75,9 @@ class Transfer:
 
     async def execute(self, run: Run, name: str) -> Outcome:
         route = Route(self.source, run.staging if self.writes else None)
+        await map_bounded(
+            lambda file: storage.reserve(run.staging.path(file[0]), file[1]), self.shared.items(), 4
+        )
         results = await run.phase(Phase(name, "bytes", _copy, (self.book, route), self.tasks))
         damaged = await self._check(run, [result["read"] for result in results])
         if self.seals and not damaged:

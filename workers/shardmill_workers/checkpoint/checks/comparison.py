@@ -1,20 +1,32 @@
 """Finds out what kind of output a folder is, and pairs its values with the source's."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from shardmill_workers import storage
 from shardmill_workers.checkpoint.checks import exports
-from shardmill_workers.checkpoint.checks.values import Reading, merged_values, shard_values
+from shardmill_workers.checkpoint.checks.values import (
+    DIFFERENT,
+    Reading,
+    merged_values,
+    shard_values,
+)
+from shardmill_workers.checkpoint.convert import produce
 from shardmill_workers.checkpoint.description import Checkpoint
 from shardmill_workers.checkpoint.files import Reader
 from shardmill_workers.checkpoint.folder import TagFolder
 from shardmill_workers.checkpoint.layouts import describe
 from shardmill_workers.checkpoint.locating import locate
 from shardmill_workers.checkpoint.merging import merge
+from shardmill_workers.checkpoint.opening import Source
 from shardmill_workers.checkpoint.record import read_record
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.targets import dcp, weights
 from shardmill_workers.errors import ShardmillError
+from shardmill_workers.storage import locations
+from shardmill_workers.transfer.computed import Compared
+from shardmill_workers.transfer.content import Joined
 
 _WEIGHT_FILES = [
     stem + extension
@@ -25,6 +37,19 @@ _WEIGHT_FILES = [
 
 def _holds_weights(folder: TagFolder) -> bool:
     return any(folder.file(name) or folder.file(f"{name}.index.json") for name in _WEIGHT_FILES)
+
+
+async def is_conversion(source: TagFolder, converted: str) -> bool:
+    """Whether the source is the very checkpoint that `converted` leads to."""
+    folder = await TagFolder.read(converted)
+    if _holds_weights(folder) and not folder.is_checkpoint and not folder.file("latest"):
+        return False
+    with suppress(ShardmillError):
+        other = (await locate(folder, None)).folder
+        is_bundle = (await read_record(converted) or {}).get("options", {}).get("bundle")
+        is_same = locations.resolve(other.location) == locations.resolve(source.location)
+        return is_same and (bool(is_bundle) or other is folder or not _holds_weights(folder))
+    return False
 
 
 @dataclass
@@ -55,6 +80,26 @@ class Comparison:
         else:
             found = (await locate(folder, None)).folder
             await self._add_checkpoint(await describe(found, self.reader, every_file=True))
+
+    async def add_side_files(self, source: Source, location: str) -> None:
+        """Those that the same conversion would bring along now, and that its record lists."""
+        if (saved := await read_record(location)) is None:
+            return
+        if not saved["options"].get("bundle") and not saved["result"].get("adapter"):
+            return
+        options = saved["options"] | {
+            "allow_loader_faults": saved["options"]["format"] == "universal"
+        }
+        request = ConvertRequest(source="", destination="", **options)
+        for output in (await produce(source, request, self.patterns)).side_files:
+            if output.name not in saved["files"]:
+                continue
+            file = await storage.stat(locations.join(location, output.name))
+            if file is None or file.size != output.size:
+                self.reading.different[output.name] = "differs" if file else "is missing"
+            else:
+                pair = [Joined(output.contents()), self.reader.whole_file(file)]
+                self.reading.contents.append(Compared(pair, (DIFFERENT, output.name)))
 
     async def _add_weights(
         self, folder: TagFolder, request: ConvertRequest, *, is_ours: bool

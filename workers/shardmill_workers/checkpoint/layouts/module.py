@@ -7,7 +7,7 @@ from typing import Any
 from shardmill_workers.checkpoint.description import WEIGHT, Optimizer, Parameter, Role, Shard
 from shardmill_workers.checkpoint.files import TorchFile, interpreting
 from shardmill_workers.checkpoint.tensors import Tensor
-from shardmill_workers.formats.torch_pickle import as_view
+from shardmill_workers.formats.torch_pickle import as_view, holds_tensors
 
 
 @dataclass
@@ -17,6 +17,8 @@ class StateDict:
     """For each name: all the names of the very same elements."""
     others: list[str] = field(default_factory=list)
     """The entries that are not tensors."""
+    wrapped: list[str] = field(default_factory=list)
+    """Those of them that are weights in some wrapper."""
 
     def add(self, file: TorchFile, saved: Mapping[str, Any], prefix: str = "") -> None:
         by_view: dict[object, list[str]] = {}
@@ -30,6 +32,8 @@ class StateDict:
                     self.twins[name] = twins
                 elif value is not None:
                     self.others.append(name)
+                    if holds_tensors(value) and not name.endswith("_extra_state"):
+                        self.wrapped.append(name)
 
 
 def read_module(model_states: TorchFile) -> StateDict:

@@ -25,6 +25,8 @@ from shardmill_workers.checkpoint.layouts.module import StateDict
 from shardmill_workers.checkpoint.layouts.stage0 import read_stage0
 from shardmill_workers.errors import UnsupportedError
 
+_QUANTIZED_KEY = "zero_quantized_nontrainable_weights"
+
 
 async def describe_native(folder: TagFolder, reader: Reader) -> Checkpoint:
     if folder.has_folder("offloaded_tensors"):
@@ -131,6 +133,11 @@ async def _read_shards(
                 shard = await _shard(checkpoint, folder, reader, mp, optimizer, state_dicts[mp])
         checkpoint.shards.append(shard)
     checkpoint.files += checkpoint.side_files
+    if wrapped := [name for state_dict in state_dicts + layers for name in state_dict.wrapped]:
+        checkpoint.unreadable = (
+            f"{folder.location} holds {name_some(wrapped)} in a wrapper, as quantized tensors "
+            "are, which is not supported; --trainable-only exports the trained weights"
+        )
     if others := [name for state_dict in state_dicts + layers for name in state_dict.others]:
         checkpoint.warnings.append(
             f"the model's state dict has entries that are not tensors ({name_some(others)}); "
@@ -181,6 +188,12 @@ def _pipeline_shard(
     return shard if mp < tp else Shard(optimizers[mp], [], {}, shard.model_dtypes)
 
 
+def _is_zeropp_code(frozen: Parameter, state_dict: StateDict, config: Config) -> bool:
+    declared = state_dict.tensors.get(frozen.name)
+    is_float = declared.dtype.is_float if declared else config.zero_flag(_QUANTIZED_KEY)
+    return frozen.weight.dtype.name == "int8" and is_float
+
+
 async def _shard(
     checkpoint: Checkpoint,
     folder: TagFolder,
@@ -195,6 +208,12 @@ async def _shard(
     if is_stage3:
         frozen, others = await stage3.read_frozen(folder, reader, file, mp, checkpoint.dp)
         checkpoint.files += others
+        if codes := [p.name for p in frozen if _is_zeropp_code(p, state_dict, checkpoint.config)]:
+            checkpoint.unreadable = (
+                f"{file.location} holds int8 codes without their scales in place of "
+                f"{name_some(codes, 3)} (ZeRO++'s {_QUANTIZED_KEY}); --trainable-only exports the "
+                "trained weights"
+            )
     else:
         frozen = module.whole_frozen(file)
         experts.require_expert_files(folder, mp, metadata)

@@ -13,6 +13,9 @@ INFO_KEY = "universal_checkpoint_info"
 REPLICATED = "tp_replicated_parameter_patterns"
 AVERAGED = "parameter_to_average_patterns"
 ROW_PARALLEL = "parameter_with_row_parallelism_patterns"
+COLUMN_PARALLEL = "parameter_with_column_parallelism_patterns"
+"""Ours: DeepSpeed has no key for what it takes every other tensor to be."""
+FIRST_STAGE = "pipeline_replicated_parameter_patterns"
 VOCABULARY = "vocabulary_parameter_patterns"
 TWO_PARTS = "parameter_with_2_sub_params_cat_dim_0"
 SUB_PARAMETERS = "parameter_with_sub_params"
@@ -21,9 +24,18 @@ AFFINE = "affine_map"
 VOCABULARY_SIZE = "original_vocab_size"
 SHARD_WIDTHS = "sub_param_shard_widths"
 
-_LISTS = (REPLICATED, AVERAGED, ROW_PARALLEL, VOCABULARY, TWO_PARTS)
-_UNUSED = ("universal_checkpoint_version", "pipeline_replicated_parameter_patterns")
-_KNOWN = (*_LISTS, SUB_PARAMETERS, UNSUPPORTED, AFFINE, VOCABULARY_SIZE, SHARD_WIDTHS, *_UNUSED)
+_LISTS = (REPLICATED, AVERAGED, ROW_PARALLEL, COLUMN_PARALLEL, VOCABULARY, TWO_PARTS)
+_UNUSED = ("universal_checkpoint_version",)
+_KNOWN = (
+    *_LISTS,
+    FIRST_STAGE,
+    SUB_PARAMETERS,
+    UNSUPPORTED,
+    AFFINE,
+    VOCABULARY_SIZE,
+    SHARD_WIDTHS,
+    *_UNUSED,
+)
 _AFFINE_VERSION = 1
 _MOST_FILE_BYTES = 16 * MIB
 _LITERAL = re.compile(r"\^((?:\w|\\[.-])*)\$")
@@ -62,12 +74,15 @@ def _listed(info: Mapping[str, Any], key: str) -> list[Any]:
 
 
 class Patterns:
-    def __init__(self, info: Mapping[str, Any]) -> None:
+    def __init__(self, saved: Mapping[str, Any], given: Mapping[str, Any] | None = None) -> None:
+        """The user's keys replace the checkpoint's own, and their rules come first."""
+        info, self.given_keys = {**saved, **(given or {})}, set(given or ())
         affine = info.get(AFFINE) or {}
         if affine.get("version", _AFFINE_VERSION) > _AFFINE_VERSION:
             raise UnsupportedError(f"{AFFINE} version {affine['version']} is not supported")
         self._tables = {key: _Table((p, True) for p in _listed(info, key)) for key in _LISTS}
         self._tables[UNSUPPORTED] = _Table((p, True) for p in _listed(info, UNSUPPORTED))
+        self._tables[FIRST_STAGE] = _Table((p, True) for p in _listed(given or {}, FIRST_STAGE))
         self._tables[AFFINE] = _Table((affine.get("params") or {}).items())
         widths = info.get(SHARD_WIDTHS) or {}
         self._tables[SUB_PARAMETERS] = _Table(

@@ -11,7 +11,7 @@ from shardmill_workers.checkpoint.description import WEIGHT, Group, Optimizer, P
 from shardmill_workers.checkpoint.files import TorchFile
 from shardmill_workers.checkpoint.layouts.module import StateDict, find_aliases
 from shardmill_workers.checkpoint.layouts.sampling import SAMPLE_BYTES, rounds_to
-from shardmill_workers.checkpoint.layouts.states import is_scalar
+from shardmill_workers.checkpoint.layouts.states import is_scalar, is_wrapped
 from shardmill_workers.checkpoint.tensors import Tensor
 from shardmill_workers.formats.inert import Global, new_object
 from shardmill_workers.formats.torch_pickle import as_view
@@ -64,7 +64,7 @@ def _parameter(
 ) -> Parameter:
     parameter = Parameter(name, {WEIGHT: weight}, group=group)
     for state, value in saved.items():
-        if not state.isidentifier() or state == WEIGHT:
+        if not state.isidentifier() or state == WEIGHT or is_wrapped(value):
             raise _UnmatchedError
         if is_scalar(file, state, value) and (
             weight.shape or state == "step" or not as_view(value)

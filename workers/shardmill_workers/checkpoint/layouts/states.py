@@ -11,7 +11,7 @@ from shardmill_workers.checkpoint.tensors import Tensor, as_number
 from shardmill_workers.errors import DamagedFileError
 from shardmill_workers.formats.dtypes import FLOAT32
 from shardmill_workers.formats.inert import same
-from shardmill_workers.formats.torch_pickle import Shape, as_shape
+from shardmill_workers.formats.torch_pickle import Shape, as_shape, as_view, holds_tensors
 from shardmill_workers.transfer.content import Zeros
 
 _ADAM_STATES = ("exp_avg", "exp_avg_sq")
@@ -54,6 +54,10 @@ def group_shapes(model_states: TorchFile) -> list[dict[str, Shape]]:
     return groups
 
 
+def is_wrapped(value: Any) -> bool:
+    return as_view(value) is None and holds_tensors(value)
+
+
 def is_scalar(file: TorchFile, state: str, value: Any) -> bool:
     tensor = file.tensor(value)
     return tensor is None or not tensor.shape or (state == STEP and tensor.numel == 1)
@@ -83,6 +87,11 @@ def read_partitions(
     for name, value in first.items():
         if not isinstance(name, str) or not name.isidentifier() or name == WEIGHT:
             found.obstacle = f"{files[0].location} has an optimizer state named {name!r:.80}"
+        elif is_wrapped(value):
+            found.obstacle = (
+                f"the optimizer state {name!r} in {files[0].location} wraps its tensors, as a "
+                "quantized one does, so it cannot be cut by element"
+            )
         elif not is_scalar(holding[0], name, value):
             found.tensors[name] = _state_tensors(files, states, name)
         elif name == STEP:

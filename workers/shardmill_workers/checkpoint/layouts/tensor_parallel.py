@@ -1,11 +1,14 @@
 """Joins the slices of one parameter by the rule that its name has."""
 
+import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardmill_workers.checkpoint.description import Parameter
+from shardmill_workers.checkpoint.folder import name_some
 from shardmill_workers.checkpoint.layouts import patterns as rules
 from shardmill_workers.checkpoint.layouts import placement
 from shardmill_workers.checkpoint.layouts.patterns import Patterns
@@ -16,7 +19,12 @@ from shardmill_workers.formats.inert import new_object
 from shardmill_workers.formats.torch_pickle import Shape, as_count
 from shardmill_workers.transfer.computed import Mean
 
-REPLICAS_DIFFER = "replicas"
+REPLICAS_DIFFER, STAGES_DIFFER = "replicas", "stages"
+_PATTERNS_SHOWN = 20
+_PRECEDENCE = (
+    *(rules.AFFINE, rules.UNSUPPORTED, rules.REPLICATED, rules.AVERAGED, rules.TWO_PARTS),
+    *(rules.SUB_PARAMETERS, rules.ROW_PARALLEL, rules.COLUMN_PARALLEL),
+)
 
 
 class _Rule(NamedTuple):
@@ -66,23 +74,54 @@ def _model_shape(shapes: Sequence[Shape], rows: int) -> Shape:
 
 
 def _find_rule(name: str, shapes: Sequence[Shape], patterns: Patterns) -> _Rule | None:
-    if found := patterns.find(rules.AFFINE, name):
-        return _Rule(placement.affine(found, shapes), {})
-    if patterns.find(rules.UNSUPPORTED, name) and len(shapes) > 1:
-        raise ValueError("AutoTP recorded that it cannot describe them")
-    if patterns.find(rules.REPLICATED, name):
-        return _Rule(placement.replicated(shapes), {})
-    if patterns.find(rules.AVERAGED, name):
-        placement.replicated(shapes)
-        return _Rule(None, {})
-    if patterns.find(rules.TWO_PARTS, name):
-        hints = {"cat_dim": 0, "param_n_sub_params": 2}
-        return _Rule(placement.concatenated(shapes, 0, parts=2), hints)
-    if found := patterns.find(rules.SUB_PARAMETERS, name):
-        return _sub_parameters(found[0], found[1], shapes)
-    if patterns.find(rules.ROW_PARALLEL, name):
-        return _Rule(placement.concatenated(shapes, 1), {"cat_dim": 1})
+    for key in sorted(_PRECEDENCE, key=lambda key: key not in patterns.given_keys):
+        if not (found := patterns.find(key, name)):
+            continue
+        match key:
+            case rules.AFFINE:
+                return _Rule(placement.affine(found, shapes), {})
+            case rules.UNSUPPORTED if len(shapes) > 1:
+                raise ValueError("AutoTP recorded that it cannot describe them")
+            case rules.REPLICATED:
+                return _Rule(placement.replicated(shapes), {})
+            case rules.AVERAGED:
+                placement.replicated(shapes)
+                return _Rule(None, {})
+            case rules.TWO_PARTS:
+                hints = {"cat_dim": 0, "param_n_sub_params": 2}
+                return _Rule(placement.concatenated(shapes, 0, parts=2), hints)
+            case rules.SUB_PARAMETERS:
+                return _sub_parameters(found[0], found[1], shapes)
+            case rules.ROW_PARALLEL | rules.COLUMN_PARALLEL:
+                dim = int(key == rules.ROW_PARALLEL)
+                return _Rule(placement.concatenated(shapes, dim), {"cat_dim": dim})
     return None
+
+
+def _patterns_for(key: str, names: Sequence[str]) -> str:
+    alike = dict.fromkeys(re.sub(r"\d+", r"\\d+", re.escape(name)) + "$" for name in names)
+    return json.dumps({key: list(alike)[:_PATTERNS_SHOWN]})
+
+
+def require_equal_replicas(notes: Mapping[str, Sequence[str]]) -> None:
+    for kind, holders, action, key in (
+        (REPLICAS_DIFFER, "tensor-parallel ranks", "average them", rules.AVERAGED),
+        (STAGES_DIFFER, "pipeline stages", "keep the first", rules.FIRST_STAGE),
+    ):
+        if names := notes.get(kind):
+            raise UnsupportedError(
+                f"the {holders}' copies of {name_some(names)} should be equal, but differ; to "
+                f"{action}, give --tp-patterns a file with {_patterns_for(key, names)}, or use "
+                "--format zero, which keeps each rank's own"
+            )
+
+
+def guess_error(names: Sequence[str]) -> UnsupportedError:
+    return UnsupportedError(
+        f"no pattern says how the tensor-parallel slices of {name_some(names)} join, and they look "
+        f"like replicas; give --tp-patterns a file with {_patterns_for(rules.REPLICATED, names)} "
+        f"if they are, or with the key {rules.COLUMN_PARALLEL} if they join along dimension 0"
+    )
 
 
 def _join_states(slices: Sequence[Parameter], rule: _Rule) -> dict[str, Tensor]:

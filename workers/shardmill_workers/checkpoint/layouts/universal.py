@@ -103,10 +103,11 @@ async def describe_universal(folder: TagFolder, reader: Reader) -> Checkpoint:
     )
     extras = {key: value for key, value in saved.items() if key not in _NOT_EXTRAS}
     optimizer = Optimizer([], list(saved["param_groups"]), extras)
-    if ORIGIN_KEY not in saved and flat.uses(flat.ROUND_ROBIN_KEY, config, extras):
-        checkpoint.warnings.append(
-            "this run used round_robin_gradients, under which ds_to_universal scrambles the "
-            "parameters; convert from the original checkpoint instead"
+    is_shuffled = checkpoint.stage < 3 and flat.uses(flat.ROUND_ROBIN_KEY, config, extras)
+    if ORIGIN_KEY not in saved and is_shuffled and dp > 1:
+        raise UnsupportedError(
+            f"{folder.location} is of a run with round_robin_gradients, under which "
+            "ds_to_universal scrambles the parameters; convert from the original checkpoint"
         )
 
     by_name: defaultdict[str, dict[str, TorchFile]] = defaultdict(dict)

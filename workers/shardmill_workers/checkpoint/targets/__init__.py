@@ -12,6 +12,4 @@ from shardmill_workers.checkpoint.targets.weights import write_weights
 def write_merged(checkpoint: Checkpoint, model: Model, request: ConvertRequest) -> Product:
     """Every format but `zero` is made of whole tensors."""
     write = {"universal": write_universal, "dcp": write_dcp}.get(request.format, write_weights)
-    product = write(checkpoint, model, request)
-    product.warnings[:0] = model.warnings
-    return product
+    return write(checkpoint, model, request)

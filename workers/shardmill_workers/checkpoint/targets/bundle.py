@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from shardmill_workers import storage
-from shardmill_workers.checkpoint.folder import TagFolder
+from shardmill_workers.checkpoint.folder import TagFolder, name_some
 from shardmill_workers.checkpoint.opening import Source
 from shardmill_workers.checkpoint.record import RECORD_FILE
 from shardmill_workers.checkpoint.targets.product import Product
-from shardmill_workers.errors import ShardmillError
-from shardmill_workers.storage import FileInfo, locations
+from shardmill_workers.errors import ShardmillError, StorageError
+from shardmill_workers.storage import FileInfo, Listing, locations
 from shardmill_workers.transfer.outputs import Output
 
 _ITERATION_FILE = "latest_checkpointed_iteration.txt"
@@ -36,20 +36,29 @@ _MODEL_FILES = (
 )
 
 
-def _matches(file: FileInfo, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(locations.name(file.location), pattern) for pattern in patterns)
+def _matches(file: FileInfo | str, patterns: Iterable[str]) -> bool:
+    name = locations.name(file if isinstance(file, str) else file.location)
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _copy(product: Product, source: Source, files: Iterable[FileInfo]) -> None:
-    product.outputs += [
-        Output(locations.name(file.location), [source.reader.whole_file(file)]) for file in files
-    ]
+    copies = [Output(locations.name(f.location), [source.reader.whole_file(f)]) for f in files]
+    product.outputs += copies
+    product.side_files += copies
 
 
-async def _run_files(source: Source) -> Sequence[FileInfo]:
+def _refuse_broken(links: Iterable[str]) -> None:
+    if broken := list(links):
+        raise StorageError(
+            f"the bundle needs {name_some(broken)}, but the link leads nowhere; "
+            "restore its target, or remove the link"
+        )
+
+
+async def _run_listing(source: Source) -> Listing:
     if source.run_folder == source.folder.location:
-        return []
-    return (await storage.list_folder(source.run_folder)).files
+        return Listing([], [], [])
+    return await storage.list_folder(source.run_folder)
 
 
 async def add_adapter_config(product: Product, source: Source) -> None:
@@ -67,7 +76,9 @@ async def add_adapter_config(product: Product, source: Source) -> None:
 
 
 async def add_model_files(product: Product, source: Source) -> None:
-    files = [file for file in await _run_files(source) if _matches(file, _MODEL_FILES)]
+    listing = await _run_listing(source)
+    _refuse_broken(link for link in listing.broken if _matches(link, _MODEL_FILES))
+    files = [file for file in listing.files if _matches(file, _MODEL_FILES)]
     _copy(product, source, files)
     if not product.result.get("adapter") and not any(_matches(f, ["config.json"]) for f in files):
         product.warnings.append(
@@ -86,14 +97,18 @@ def _tag(source: Source, beside: Sequence[FileInfo]) -> str:
 
 async def make_run_folder(product: Product, source: Source) -> None:
     """Move the output into a tag folder, with its pointer and the framework's files beside it."""
-    files = await _run_files(source)
+    files, _, broken = await _run_listing(source)
+    _refuse_broken(link for link in source.folder.listing.broken if not _matches(link, [".*"]))
     tag = _tag(source, files)
     extras = [file for file in source.folder.listing.files if not _matches(file, _NOT_EXTRAS)]
     _copy(product, source, extras)
     for output in product.outputs:
         output.name = f"{tag}/{output.name}"
     product.markers = [f"{tag}/{marker}" for marker in product.markers]
+    # Another tag folder may hold the steps of a run that was resumed from an earlier bundle.
+    product.rivals = ["*/*_states.pt", *_POINTERS, *(f"{tag}/{name}" for name in product.rivals)]
     if any(_matches(file, _SIGNS_OF_A_RUN) for file in files):
+        _refuse_broken(link for link in broken if not _matches(link, _LEFT_BEHIND))
         _copy(product, source, [file for file in files if not _matches(file, _LEFT_BEHIND)])
     iteration = source.checkpoint.metadata.get("iteration")
     if type(iteration) is int or any(_matches(file, [_ITERATION_FILE]) for file in files):

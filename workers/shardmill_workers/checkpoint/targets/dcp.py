@@ -125,7 +125,7 @@ def write_dcp(checkpoint: Checkpoint, model: Model, request: ConvertRequest) -> 
         storage_meta=None,
         version="1.0.0",
     )
-    product = Product(files.outputs, [])
+    product = Product(files.outputs, [], rivals=["__*.metadata"])
     product.add_marker(METADATA_FILE, write_pickle(metadata))
     if checkpoint.excludes_frozen:
         product.warnings.append(

@@ -17,6 +17,11 @@ class Product:
     result: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
+    rivals: list[str] = field(default_factory=list)
+    """Patterns of the files that its consumer would take for a part of it, or prefer to it."""
+    side_files: list[Output] = field(default_factory=list)
+    """The outputs that are a framework's own files."""
+
     @property
     def size(self) -> int:
         return sum(output.size for output in self.outputs)

@@ -10,7 +10,7 @@ from shardmill_workers.checkpoint.layouts import stage3
 from shardmill_workers.checkpoint.layouts.universal import OPTIMIZER_FILE, ORIGIN_KEY
 from shardmill_workers.checkpoint.merging import Model
 from shardmill_workers.checkpoint.requests import ConvertRequest
-from shardmill_workers.checkpoint.targets.loader_faults import loader_warnings
+from shardmill_workers.checkpoint.targets.loader_faults import check_loader
 from shardmill_workers.checkpoint.targets.product import Product
 from shardmill_workers.checkpoint.tensors import Tensor, TorchTemplate, pickled_shapes, torch_file
 from shardmill_workers.errors import UnsupportedError
@@ -131,4 +131,6 @@ def write_universal(checkpoint: Checkpoint, model: Model, request: ConvertReques
         outputs.append(Output(names[1], torch_file(_without_weights(tree, file, model))))
     marker = f"zero/{OPTIMIZER_FILE}"
     outputs.append(Output(marker, torch_file(_optimizer_state(checkpoint, model))))
-    return Product(outputs, [marker], POINTER, warnings=list(loader_warnings(checkpoint, model)))
+    warnings = check_loader(checkpoint, model, request.allow_loader_faults)
+    rivals = ["*optim_states.pt", "mp_rank_*_model_states.pt", "zero/*"]
+    return Product(outputs, [marker], POINTER, warnings=warnings, rivals=rivals)

@@ -139,6 +139,10 @@ def write_weights(checkpoint: Checkpoint, model: Model, request: ConvertRequest)
             export = Export(export.tensors | twice, {})
         limit = parse_size(request.max_shard_size or _DEFAULT_SHARD_SIZE, "max_shard_size")
         _add_files(product, FILE_NAMES[request.format][0], _shards(export, limit), request)
+    product.rivals = ["adapter_model.*", "adapter_config.json", "model*.safetensors*"]
+    if request.format == "torch" or adapter:
+        product.rivals.append("pytorch_model*.bin*")
     product.result = {"tensors": len(export.tensors), "adapter": adapter is not None}
+    product.result["weight_bytes"] = sum(t.content.size for t in export.tensors.values())
     product.warnings = list(_warnings(checkpoint, model, request, adapter is not None))
     return product

@@ -1,6 +1,7 @@
 """The manifest that joins several pairs, which lie beside it, into one dataset."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -61,6 +62,17 @@ async def open_shards(manifest: FileInfo) -> list[Pair]:
         data = find(f"{shard.name}.bin", shard.tokens * np.dtype(dtype).itemsize)
         pairs.append(Pair(data, find(f"{shard.name}.idx", layout.file_size), layout, dtype))
     return pairs
+
+
+async def shard_files(manifest: str) -> list[str]:
+    """The names of the files that a manifest lists; none if it is missing or damaged."""
+    with suppress(DamagedFileError, LookupError, TypeError):
+        if file := await storage.stat(manifest):
+            shards = [
+                _parse_shard(entry, manifest) for entry in (await _FORMAT.read(file))["shards"]
+            ]
+            return [shard.name + suffix for shard in shards for suffix in (".bin", ".idx")]
+    return []
 
 
 def _parse_shard(entry: object, where: str) -> Shard:

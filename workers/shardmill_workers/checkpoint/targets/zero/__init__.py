@@ -38,5 +38,6 @@ def write_zero(checkpoint: Checkpoint, dp: int, stage: int | None) -> Product:
     outputs += [Output(file.name, torch_file(file.tree)) for file in checkpoint.side_files]
     marker = model_file_name(0, 0 if goal.stage == 3 else None)
     product = Product(outputs, [marker], POINTER, {"dp": dp, "stage": goal.stage}, goal.warnings)
+    product.rivals = ["*_states.pt", "zero/*"]
     batch.advise(product, checkpoint, dp)
     return product
