@@ -20,6 +20,7 @@ from shardmill_workers.transfer import fetching, outputs, packing
 from shardmill_workers.transfer.content import Constant, Entry, Run, Slice
 from shardmill_workers.transfer.fetching import peek
 from shardmill_workers.transfer.stripes import Gathered, Stripe, Striping
+from tests.support import jobs
 from tests.support.checkpoints import (
     assert_same_bits,
     convert,
@@ -30,7 +31,6 @@ from tests.support.checkpoints import (
     verify,
 )
 from tests.support.files import read_tree, write_tree
-from tests.support.jobs import run
 from tests.support.synthetic import STEP, random_state, write_zero
 
 SHAPES = st.lists(st.integers(0, 7), max_size=3).map(tuple)
@@ -226,7 +226,7 @@ def test_no_file_has_two_writers_when_a_job_spans_machines(tmp_path, monkeypatch
     monkeypatch.delattr(storage, "write_at")
     state = random_state({"large": (1031, 1021)})
     tag = write_zero(tmp_path / "tag", state, [["large"]], 2)
-    run(ConvertRequest(source=str(tag), destination=f"{tmp_path}/out"), engine=Cluster())
+    jobs.run(ConvertRequest(source=str(tag), destination=f"{tmp_path}/out"), engine=Cluster())
     assert_same_bits(read_universal(tmp_path / "out"), state)
 
 

@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from shardmill_workers.storage import locations
+from shardmill_workers.storage.writable import require_writable
 
 if TYPE_CHECKING:
     from shardmill_workers.pipeline.plan import Plan
@@ -50,7 +51,10 @@ class JobRequest(ABC):
                 changes[field] = locations.normalize(value, field)
             elif value is not None:
                 changes[field] = tuple(locations.normalize(item, field) for item in value)
-        return dataclasses.replace(self, **changes)
+        request = dataclasses.replace(self, **changes)
+        if output := request.output_location():
+            require_writable(output, "destination")
+        return request
 
     def named_locations(self) -> list[tuple[str, str]]:
         """Each field and location that the daemon checks against its roots at submission."""

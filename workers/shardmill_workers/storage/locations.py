@@ -6,7 +6,7 @@ import re
 
 from shardmill_workers.errors import UsageError
 
-SCHEMES = ("s3", "az", "gs")
+SCHEMES = ("s3", "az", "gs", "hf")
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/]*)/?(.*)", re.DOTALL)
 
 
@@ -37,7 +37,9 @@ def normalize(location: str, field: str | None = None) -> str:
             ) from None
     scheme, bucket, key = split_url(location)
     if scheme not in SCHEMES:
-        raise UsageError(f"{scheme}:// is not supported; use a path, s3://, az:// or gs://", field)
+        raise UsageError(
+            f"{scheme}:// is not supported; use a path, s3://, az://, gs:// or hf://", field
+        )
     if not re.fullmatch(r"[A-Za-z0-9$][A-Za-z0-9._-]*", bucket):
         # Not echoed: people put credentials there.
         raise UsageError(
