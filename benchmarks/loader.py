@@ -34,7 +34,7 @@ RUNS = {
     "TokenLoader, no workers": ("inline", 10**9),
     "TokenLoader, 2 workers": ("workers", 10**9),
     "TokenLoader, beyond the 16 GiB that it maps": ("unmapped", 5 * 10**8),
-    "TokenLoader, with document boundaries": ("documents", 10**8),
+    "TokenLoader, with document boundaries": ("documents", 5 * 10**8),
     "fms-fsdp, 1 worker": ("fms-fsdp", 5 * 10**6),
 }
 
@@ -63,7 +63,7 @@ def throughput() -> None:
         for name, found in rates.items()
     ]
     print(markdown_table(header, rows))
-    print("\nThe targets are half the gather's, and 10 times fms-fsdp's.")
+    print("\nThe targets: half the gather's, a third with boundaries, 10 times fms-fsdp's.")
     if len(runs) < len(RUNS):
         print("fms-fsdp was not run: FMS_FSDP_CHECKOUT is not set.")
 

@@ -89,7 +89,7 @@ def train(options: argparse.Namespace) -> None:
         while loader.step < options.steps:
             rows, losses = [], []
             for batch in islice(loader, engine.gradient_accumulation_steps()):
-                loss = engine(**batch)
+                loss = engine(batch["input_ids"], batch["labels"])
                 engine.backward(loss)
                 engine.step()
                 rows.append(batch["input_ids"])

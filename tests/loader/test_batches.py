@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmill import ShardmillError
-from shardmill.loader import TokenLoader, _cache, _files
+from shardmill.loader import TokenLoader, _cache, _documents, _files
 from shardmill_workers import storage
 from tests.loader.support import LENGTH, counting, first_numbers, numbers
 from tests.support.datasets import random_sequences, write_dataset, write_flat, write_sharded
@@ -39,21 +39,23 @@ def one_epoch(data, documents, length, **options):
         return next(loader)
 
 
-@settings(deadline=None, derandomize=True, max_examples=25)
+@settings(deadline=None, derandomize=True, max_examples=60)
 @given(
     seed=st.integers(0, 999),
     length=st.integers(1, 60),
     cuts=st.lists(st.integers(0, 21), max_size=6).map(sorted),
     dtype=st.sampled_from(["uint16", "int32", "int64"]),
     mapped_files=st.sampled_from([0, 2, 99]),
+    remembered=st.sampled_from([0, 1, 18]),
 )
 def test_windows_across_documents_and_shards(
-    tmp_path_factory, seed, length, cuts, dtype, mapped_files
+    tmp_path_factory, seed, length, cuts, dtype, mapped_files, remembered
 ):
     rows = [*random_sequences(20, longest=12, seed=seed, shortest=0), np.arange(70)]
     data = write_sharded(tmp_path_factory.mktemp("shards") / "d", rows, cuts, dtype)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_files, "_MOST_MAPPED_FILES", mapped_files)
+        patch.setattr(_documents, "_MOST_REMEMBERED_BITS", remembered)
         assert_windows(one_epoch(data, rows, length), rows, length)
 
 
@@ -82,7 +84,7 @@ def test_each_micro_batch_has_its_own_boundaries(tmp_path, num_workers):
 def test_labels_in_both_habits(tmp_path, shift):
     data = write_flat(tmp_path / "d", np.arange(99), [99], "int64")
     batch = next(TokenLoader(Path(data), np.int64(8), 3, shift_labels=shift))
-    assert list(batch) == ["input_ids", "labels"]
+    assert list(batch) == ["input_ids", "labels", *["shift_labels"] * shift]
     assert torch.equal(batch["labels"], batch["input_ids"] + shift)
     assert all(t.dtype == torch.int64 and t.is_contiguous() for t in batch.values())
     batch["labels"].fill_(-100)

@@ -166,6 +166,6 @@ def test_pinning_happens_off_the_training_thread_with_a_pretended_gpu(data, monk
     )
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
     with TokenLoader(data, LENGTH, SIZE, num_workers=1) as loader:
-        assert [pinned[tensor] for tensor in next(loader).values()] == [3, 3]
+        assert [pinned[tensor] for tensor in next(loader).values()] == [3, 3, 3]
     assert threading.current_thread() not in devices
     assert next(TokenLoader(data, LENGTH, 2, pin_memory=False))["labels"] not in pinned

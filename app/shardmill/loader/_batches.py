@@ -3,6 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Batch = dict[str, "Tensor"]
+
+NO_LABEL = -100
 
 # Widening this many tokens takes some tens of microseconds.
 _QUICK_TOKENS = 1 << 15
@@ -43,27 +46,45 @@ class Batcher:
         return plain and self._rows * (load.tokens.shape[1] - 1) <= _QUICK_TOKENS
 
     def batches(self, load: Load) -> Iterator[Batch]:
-        """Every tensor is contiguous and has memory of its own, which the trainer may keep."""
+        """Every tensor is contiguous, and the trainer may keep or change it."""
         from torch import from_numpy
 
         inputs = load.tokens[:, :-1]
         labels = load.tokens[:, 1:] if self._shift_labels else inputs
+        segments = self._segments(load) if len(load.segment_starts) else None
         for first in range(0, len(inputs), self._rows):
             rows = slice(first, first + self._rows)
             batch = {
                 "input_ids": from_numpy(self._widen(inputs[rows])),
                 "labels": from_numpy(self._widen(labels[rows])),
             }
-            if len(load.segment_starts):
-                start, size = first * inputs.shape[1], self._rows * inputs.shape[1]
-                low, high = load.segment_starts.searchsorted([start, start + size])
-                edges = np.append(load.segment_starts[low:high] - start, size)
-                positions = np.arange(size) - np.repeat(edges[:-1], np.diff(edges))
-                batch["position_ids"] = from_numpy(positions.reshape(self._rows, -1))
-                batch["cu_seqlens"] = from_numpy(edges.astype(np.int32))
+            if segments:
+                batch["position_ids"], batch["cu_seqlens"] = map(from_numpy, next(segments))
             if self._device is not None:
                 batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
+            if self._shift_labels:  # or Hugging Face's loss would shift them once more
+                batch["shift_labels"] = batch["labels"]
             yield batch
+
+    def _segments(self, load: Load) -> Iterator[tuple[Integers, Integers]]:
+        """For each batch, the positions within segments, and the segments' edges."""
+        length = load.tokens.shape[1] - 1
+        size, total = self._rows * length, len(load.tokens) * length
+        starts, places = load.segment_starts, np.arange(size)
+        lengths, cuts = (
+            np.diff(starts, append=total),
+            starts.searchsorted(range(0, total + 1, size)),
+        )
+        starts = starts % size
+        edges = np.append(starts, 0).astype(np.int32)
+        for low, high in pairwise(cuts.tolist()):
+            positions, own = (
+                starts[low:high].repeat(lengths[low:high]),
+                edges[low : high + 1].copy(),
+            )
+            np.subtract(places, positions, out=positions)
+            own[-1] = size
+            yield positions.reshape(self._rows, length), own
 
     def _widen(self, tokens: Integers) -> Integers:
         """Large arrays are used again once the trainer has let go of them.

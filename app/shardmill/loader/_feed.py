@@ -38,7 +38,6 @@ class Feed:
     order: Order
     share: Share
     seq_len: int
-    document_boundaries: bool
     position: int
     """That of a step's first sample."""
     offsets: Numbers
@@ -66,6 +65,6 @@ class Feed:
         windows = self.order.windows(sources, places)
         starts = self.stream.dataset_starts[sources] + windows * self.seq_len
         tokens = self.stream.read(starts, self.seq_len + 1)
-        if not self.document_boundaries:
+        if self.stream.documents is None:
             return Load(tokens, _NO_SEGMENTS)
-        return Load(tokens, self.stream.segment_starts(starts, self.seq_len))
+        return Load(tokens, self.stream.documents.segment_starts(starts, self.seq_len))

@@ -67,7 +67,11 @@ class Files:
         return rows
 
     def read_numbers(self, numbers: Numbers | int, offsets: Numbers, dtype: str) -> Numbers:
-        rows = self.read(np.broadcast_to(numbers, len(offsets)), offsets, np.dtype(dtype).itemsize)
+        width = np.dtype(dtype).itemsize
+        if np.ndim(numbers) == 0 and len(offsets) and numbers not in self._remote:
+            rows = self._read_local(int(numbers), offsets, width)
+        else:
+            rows = self.read(np.broadcast_to(numbers, len(offsets)), offsets, width)
         return rows.view(dtype).reshape(-1).astype(np.int64, copy=False)
 
     def _read_local(self, number: int, offsets: Numbers, length: int) -> Rows:

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardmill._blocking import run_blocking
 from shardmill.loader import _checkpoints
-from shardmill.loader._batches import Batch, Batcher
+from shardmill.loader._batches import NO_LABEL, Batch, Batcher
 from shardmill.loader._cache import BlockCache
 from shardmill.loader._curriculum import Curriculum
 from shardmill.loader._errors import SettingsError, whole_number
@@ -21,8 +21,8 @@ from shardmill.loader._files import Files
 from shardmill.loader._order import Order
 from shardmill.loader._prefetch import Prefetcher
 from shardmill.loader._saver import Saver
-from shardmill.loader._share import find_share
-from shardmill.loader._sources import Data, Location, open_sources
+from shardmill.loader._share import find_share, refuse_second_split
+from shardmill.loader._sources import Data, Location, finite_samples, open_sources
 from shardmill.loader._state import Position, States
 from shardmill.loader._stream import TokenStream
 from shardmill_workers.sizes import parse_size
@@ -57,12 +57,12 @@ class _Resources:
 
 
 class TokenLoader:
-    """An endless iterator over one data-parallel rank's batches of `seq_len` tokens.
+    """An iterator over one data-parallel rank's batches of `seq_len` tokens.
 
     The global order is a pure function of the data, the seed and the position, whatever the
     ranks, the workers and the batch sizes. A batch is a dict of int64 tensors, `input_ids` and
-    `labels`. **Labels are shifted**, as Megatron wants them: each is the next token. Hugging
-    Face's models shift by themselves, and need `shift_labels=False`.
+    `labels`. **Labels are shifted**, as Megatron wants them: each is the next token. They are
+    also under `shift_labels`, which tells Hugging Face's loss not to shift them again.
 
     Args:
         data: A dataset's prefix, a path or a URL; a list of them, mixed by size; or a dict of
@@ -71,6 +71,8 @@ class TokenLoader:
         rank, world_size, process_group: The data-parallel ones. On several processes, give the
             first two or the last.
         micro_batch_size: Yield a rank's share of each step in batches of this size.
+        epochs: End after so many passes; the last step is filled with rows whose labels are -100.
+            The loader then has a `len`, and each `iter` starts again. By default it never ends.
         num_workers: Processes that read ahead. With 0, `next` itself reads.
         document_boundaries: Add `position_ids` and `cu_seqlens`, which restart at documents.
         curriculum: Draws easy samples first. In a mix, each dataset can have one.
@@ -94,6 +96,7 @@ class TokenLoader:
         world_size: int | None = None,
         process_group: Any = None,
         micro_batch_size: int | None = None,
+        epochs: int | None = None,
         num_workers: int = 0,
         shuffle: bool = True,
         shift_labels: bool = True,
@@ -125,13 +128,13 @@ class TokenLoader:
             raise SettingsError("resume_step picks a state in checkpoint_dir; pass that too")
         self._timeout, self._allow_changes = timeout, allow_changes
         self._shift_labels, self._pin_memory = shift_labels, pin_memory
-        self._document_boundaries = document_boundaries
 
         files = Files(BlockCache(_cache_folder(cache_dir), parse_size(cache_size, "cache_size")))
         self._resources = _Resources(files)
         self._close = weakref.finalize(self, self._resources.close)
         sources = open_sources(data, curriculum, self._seq_len, files)
         self._epoch_samples = sum(source.windows for source in sources)
+        self._end = None if epochs is None else finite_samples(sources, epochs)
         self._stream = TokenStream([s.dataset for s in sources], files, document_boundaries)
         self._order = Order(sources, seed, bool(shuffle))
         self._states = States(sources, seed, self._seq_len, bool(shuffle))
@@ -162,10 +165,25 @@ class TokenLoader:
         """The windows of all the datasets."""
         return self._epoch_samples
 
-    def __iter__(self) -> Self:
-        """Start the workers. A second loop goes on where the first one stopped."""
+    def __len__(self) -> int:
+        """The batches of all `epochs`, which are as many on every rank."""
+        if self._end is None:
+            raise TypeError("an endless TokenLoader has no len; pass epochs")
+        share = self._share
+        return -(-self._end // share.global_batch) * (share.rows // share.micro_batch)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Start the workers. A second loop goes on where the first one stopped.
+
+        With `epochs` it starts again, unless a state has just been loaded.
+        """
+        if self._end is not None and self._has_moved:
+            self._go_to(self._states.start)
         self._running()
-        return self
+        return self if self._end is None else iter(self.__next__, None)
 
     def __next__(self) -> Batch:
         batches, saver, share = self._running(), self._resources.saver, self._share
@@ -175,12 +193,16 @@ class TokenLoader:
             if not self._start_is_saved:
                 saver.start_run(self._saved(self._start))
                 self._start_is_saved = True
+        self._has_moved = True
         try:
+            left = share.micro_batch if self._end is None else self._rows_before(self._end)
             batch = next(batches)
             self._rows += share.micro_batch
         except BaseException:
             self._stop()  # the next call starts anew, at the same batch
             raise
+        if left < share.micro_batch:
+            batch["labels"][left:] = NO_LABEL
         if saver and self._rows % share.rows == 0 and self.step % self._interval == 0:
             saver.hold(self._saved(self._position()))
         return batch
@@ -222,6 +244,13 @@ class TokenLoader:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a TokenLoader cannot be pickled or copied; save its state_dict()")
 
+    def _rows_before(self, end: int) -> int:
+        """How many rows, from the next batch's first on, are no filler."""
+        if self.samples >= end:
+            raise StopIteration
+        share = self._share
+        return max(end - self.samples - share.rank * share.rows - self._rows % share.rows, 0)
+
     def _position(self) -> Position:
         return Position(self.step, self.samples, self._start.offsets)
 
@@ -229,7 +258,7 @@ class TokenLoader:
         self._stop()
         if self._resources.saver:
             self._resources.saver.discard()
-        self._start, self._rows = position, 0
+        self._start, self._rows, self._has_moved = position, 0, False
         self._since, self._start_is_saved = position.step, False
 
     def _running(self) -> Iterator[Batch]:
@@ -245,13 +274,13 @@ class TokenLoader:
     def _start_reading(self) -> Iterator[Batch]:
         if not self._close.alive:
             raise SettingsError("the loader is closed")
+        refuse_second_split(self._share)
         feed = Feed(
             files=self._resources.files,
             stream=self._stream,
             order=self._order,
             share=self._share,
             seq_len=self._seq_len,
-            document_boundaries=self._document_boundaries,
             position=self.samples,
             offsets=np.array(self._start.offsets, np.int64),
             skipped_rows=self._rows % self._share.rows,

@@ -1,6 +1,8 @@
 """The part of each global batch that is this rank's."""
 
 import os
+import sys
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +54,17 @@ def find_share(
             "micro_batch_size",
         )
     return Share(rank, size, rows, micro)
+
+
+def refuse_second_split(share: Share) -> None:
+    """Accelerate would deal this rank's share out to all ranks, and so skip the other shares."""
+    if share.rows < share.global_batch and "accelerate.data_loader" in sys.modules:
+        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+        if "accelerate.data_loader" in callers:
+            raise SettingsError(
+                "Accelerate would split this rank's batches among the ranks again, and skip data; "
+                "use shardmill.loader.trainer.TokenTrainer, or iterate over the loader itself"
+            )
 
 
 def _find_rank(rank: int | None, world_size: int | None, group: Any) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardmill._blocking import run_blocking
 from shardmill.loader._curriculum import Analysis, Curriculum, Ranking, open_analysis
-from shardmill.loader._errors import SettingsError
+from shardmill.loader._errors import SettingsError, whole_number
 from shardmill.loader._files import Files
 from shardmill.loader._order import Source
 from shardmill.loader._shuffle import digest
@@ -54,6 +54,19 @@ def open_sources(
         sources.append(Source(dataset, count, weight, identity, ranking))
         seen[fingerprint] += 1
     return sorted(sources, key=lambda source: source.identity)
+
+
+def finite_samples(sources: Sequence[Source], epochs: int) -> int:
+    """The samples of so many passes, in each of which every window comes once."""
+    is_weighted = len(sources) > 1 and any(source.weight != source.windows for source in sources)
+    if is_weighted or any(source.ranking for source in sources):
+        raise SettingsError(
+            "epochs goes with neither weights nor a curriculum, under which windows repeat "
+            "before all have come; pass the datasets as a list",
+            "epochs",
+        )
+    windows = sum(source.windows for source in sources)
+    return whole_number("epochs", epochs, 1, (1 << 62) // windows) * windows
 
 
 async def _open(location: str) -> tuple[IndexedDataset, str]:

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardmill.loader._files import Files, first_at_least
+from shardmill.loader._documents import DocumentStarts
+from shardmill.loader._files import Files
 from shardmill.loader._shuffle import Numbers
-from shardmill_workers.errors import DamagedFileError
 from shardmill_workers.formats.indexed import IndexedDataset, Integers
 
 
@@ -18,16 +17,11 @@ class TokenStream:
         self.dataset_starts = np.cumsum([0, *(dataset.tokens for dataset in datasets)])
         self._edges = np.cumsum([0, *(pair.tokens for pair in pairs)])
         # The indexes come first, which gives them the first claim on the cache.
-        self._indexes = files.add([pair.index for pair in pairs] if documents else [])
+        self.documents = DocumentStarts(pairs, files) if documents else None
         self._data = files.add([pair.data for pair in pairs])
         self._dtypes = sorted({pair.dtype for pair in pairs})
         self.dtype = self._dtypes[0] if len(self._dtypes) == 1 else "int64"
         self._dtype_numbers = np.array([self._dtypes.index(pair.dtype) for pair in pairs])
-        self._widths = np.array([pair.width for pair in pairs])
-        self._sequences = np.array([pair.sequences for pair in pairs])
-        self._documents = np.array([pair.documents for pair in pairs])
-        self._offsets_at = np.array([pair.layout.offset_at(0) for pair in pairs])
-        self._boundaries_at = np.array([pair.layout.boundary_at(0) for pair in pairs])
 
     def read(self, starts: Numbers, length: int) -> Integers:
         """A row of `length` tokens from each start, as narrow as the files hold them."""
@@ -58,46 +52,3 @@ class TokenStream:
             end = min(stop, int(self._edges[pair + 1]))
             yield pair, start, end
             pair, start = pair + 1, end
-
-    def segment_starts(self, starts: Numbers, length: int) -> Numbers:
-        """Where a row or a document starts, among the tokens of these rows laid end to end."""
-        parts = [
-            (row * length - start, *part)
-            for row, start in enumerate(starts.tolist())
-            for part in self._split(start, start + length)
-        ]
-        shifts, pairs, lows, highs = np.array(parts).T
-        both = np.tile(pairs, 2)
-        # An index that marks no documents has one for each sequence.
-        counts = np.where(self._documents[both], self._documents[both], self._sequences[both])
-        first, stop = first_at_least(
-            lambda chosen, documents: self._document_starts(both[chosen], documents),
-            np.concatenate([lows, highs]),
-            counts,
-        ).reshape(2, -1)
-        self._require(stop >= first, pairs)
-        owners = np.repeat(np.arange(len(parts)), stop - first)
-        documents = first[owners] + np.arange(len(owners)) - owners.searchsorted(owners)
-        found = self._document_starts(pairs[owners], documents)
-        self._require((lows[owners] <= found) & (found < highs[owners]), pairs[owners])
-        return np.union1d(lows + shifts, found + shifts[owners])
-
-    def _document_starts(self, pairs: Numbers, documents: Numbers) -> Numbers:
-        sequences, marked = documents.copy(), self._documents[pairs] > 0
-        at = (self._boundaries_at[pairs] + 8 * documents)[marked]
-        sequences[marked] = self._files.read_numbers(self._indexes[pairs[marked]], at, "<i8")
-        counts = self._sequences[pairs]
-        self._require((sequences >= 0) & (sequences <= counts), pairs)
-        at = self._offsets_at[pairs] + 8 * np.minimum(sequences, counts - 1)
-        offsets = self._files.read_numbers(self._indexes[pairs], at, "<i8")
-        starts, ends = self._edges[pairs] + offsets // self._widths[pairs], self._edges[pairs + 1]
-        self._require((offsets >= 0) & (starts <= ends), pairs)
-        return np.where(sequences < counts, starts, ends)
-
-    def _require(self, sound: NDArray[np.bool_], pairs: Numbers) -> None:
-        if not sound.all():
-            index = self._pairs[pairs[sound.argmin()]].index
-            raise DamagedFileError(
-                f"{index.location} is damaged: its documents do not follow each other; "
-                "copy it again"
-            )
