@@ -1,20 +1,28 @@
 """The Hugging Face hub, as a store and as the source of a model's files."""
 
 import asyncio
+import gzip
+import io
 import random
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import constants
+from tokenizers import Tokenizer, models
 
 from shardmill_workers import storage
-from shardmill_workers.errors import ShardmillError, StorageError
+from shardmill_workers.corpus.request import PreprocessRequest
+from shardmill_workers.errors import ShardmillError, StorageError, UsageError
 from shardmill_workers.storage import ByteRange, Listing
 from shardmill_workers.storage.hub_download import download
 from shardmill_workers.storage.scope import storage_scope
-from tests.support import services
+from tests.corpus.samples import read_rows
+from tests.support import checkpoints, services
 from tests.support.files import read_tree
 from tests.support.http_mock import Answer
 from tests.support.hub import TOKEN
+from tests.support.jobs import run, shardmill
 
 WEIGHTS = random.Random(0).randbytes(50_000)
 FILES = {
@@ -25,6 +33,7 @@ FILES = {
     "a b/100%#?@é.txt": b"odd",
     "a b/deep/er": WEIGHTS[::-1],
 }
+CASE = "z2-plain-dp3"
 MODEL = "hf://team/model"
 
 
@@ -139,8 +148,42 @@ def test_the_hub_is_read_only_and_within_the_roots(hub):
     with storage_scope(["hf://other"]), pytest.raises(StorageError, match="outside the daemon's"):
         read_tree(MODEL)
     assert hub.requests == []
-    with storage_scope(["hf://team"]):
-        assert read_tree(MODEL) == FILES
+    for root in ("hf://team", MODEL, f"{MODEL}@main"):
+        with storage_scope([root]):
+            assert read_tree(f"{MODEL}@main") == FILES
+    for root in (f"{MODEL}@v1", f"{MODEL}/a b", "hf://team/mod"):
+        with storage_scope([root]), pytest.raises(StorageError, match="outside the daemon's"):
+            read_tree(f"{MODEL}@main/a b")
+
+
+def test_a_checkpoint_is_converted_from_the_hub_but_not_to_it(hub, tmp_path):
+    hub.push("team/run", read_tree(checkpoints.source(CASE)), "v1")
+    done = shardmill("convert", "hf://team/run@v1", tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    checkpoints.assert_universal_is_true(tmp_path / "out", CASE)
+    hub.requests.clear()
+    with pytest.raises(UsageError, match="hf:// is read-only"):
+        checkpoints.convert("hf://team/run@v1", f"{MODEL}/out")
+    assert hub.requests == []
+
+
+def test_a_dataset_is_tokenized_from_the_hub(hub, tmp_path):
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "a": 1, "b": 2}, "?"))
+    hub.push("team/words", {"tokenizer.json": tokenizer.to_str().encode()})
+    table = pa.table({"text": ["b"] * 500})
+    pq.write_table(table, stream := io.BytesIO(), use_dictionary=False, compression=None)
+    data = {
+        "data/0.jsonl.gz": gzip.compress(b'{"text": "a"}\n'),
+        "data/1.parquet": stream.getvalue(),
+    }
+    hub.push("datasets/team/text", {"README.md": b"# Text", ".gitattributes": b"*", **data})
+    for number, source in enumerate(["", "/data", "@main/*/[01].*"]):
+        request = PreprocessRequest(
+            source=f"hf://datasets/team/text{source}",
+            destination=f"{tmp_path}/{number}",
+            tokenizer="hf://team/words",
+        )
+        assert read_rows(run(request)["outputs"][0]["prefix"]) == [[1]] + [[2]] * 500
 
 
 def test_chosen_files_are_downloaded_and_then_outlast_the_hub(hub, monkeypatch):

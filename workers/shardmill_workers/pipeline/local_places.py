@@ -1,7 +1,6 @@
 """What a local destination allows: where its work area can lie, and whether there is room."""
 
 import os
-import re
 import shutil
 import stat
 from collections.abc import Sequence
@@ -13,17 +12,12 @@ from shardmill_workers.pipeline import areas
 from shardmill_workers.pipeline.plan import Destination
 from shardmill_workers.sizes import format_size
 from shardmill_workers.storage import locations
+from shardmill_workers.storage.mounts import mounts, refuse_mounted_bucket
 from shardmill_workers.storage.scope import is_allowed, require_allowed
 
 
 def mount_points() -> list[str]:
-    """Bind mounts too, which `os.path.ismount` can miss."""
-    with suppress(OSError), open("/proc/self/mountinfo", "rb") as table:
-        return [
-            os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), line.split()[4]))
-            for line in table
-        ]
-    return []
+    return [mount.point for mount in mounts()]
 
 
 def _can_be_replaced(folder: str) -> bool:
@@ -44,6 +38,7 @@ def _can_be_replaced(folder: str) -> bool:
 def choose_area(destination: Destination) -> str:
     folder = destination.folder
     require_allowed(folder)
+    refuse_mounted_bucket(folder)
     if os.path.lexists(folder) and not os.path.isdir(folder):
         raise StorageError(f"{folder} is a file, not a folder; remove it or choose another name")
     inside, beside = areas.inside(folder, destination.owns), areas.beside(folder)
@@ -63,11 +58,11 @@ def parents_of(name: str) -> list[str]:
 
 def existing(folder: str, writes: Sequence[str], replaces: Sequence[str]) -> list[str]:
     """The files of these names. A link to a folder on the way counts, and is never followed."""
-    mounts = set(mount_points())
+    mounted = set(mount_points())
 
     @cache
     def kind(name: str) -> int | None:
-        if (path := os.path.join(folder, name)) in mounts:
+        if (path := os.path.join(folder, name)) in mounted:
             raise StorageError(f"cannot write in {folder}: {path} is a mount point")
         with suppress(FileNotFoundError):
             return stat.S_IFMT(os.lstat(path).st_mode)

@@ -13,6 +13,7 @@ from shardmill_workers.errors import StorageError
 from shardmill_workers.sizes import KIB, MIB
 from shardmill_workers.storage.base import ByteRange, FileInfo, Listing, Store, Traits, Writer
 from shardmill_workers.storage.local_writer import LocalWriter
+from shardmill_workers.storage.mounts import is_bucket
 from shardmill_workers.storage.os_errors import explained
 from shardmill_workers.storage.scope import count_traffic
 
@@ -21,7 +22,10 @@ _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 def _describe(path: str, status: os.stat_result) -> FileInfo:
     # The inode and ctime give away a change that kept the size and restored the mtime.
-    version = f"{status.st_mtime_ns} {status.st_ino} {status.st_ctime_ns}"
+    identity = f"{status.st_ino} {status.st_ctime_ns}"
+    if is_bucket(status.st_dev):  # each mount makes both up, and may forget them at any time
+        identity = "0 0"
+    version = f"{status.st_mtime_ns} {identity}"
     return FileInfo(path, status.st_size, version, status.st_mtime)
 
 

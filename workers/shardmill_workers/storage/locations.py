@@ -1,4 +1,4 @@
-"""Locations: local paths, and `s3://`, `az://` or `gs://` URLs."""
+"""Locations: local paths, and `s3://`, `az://`, `gs://` or `hf://` URLs."""
 
 import os
 import posixpath

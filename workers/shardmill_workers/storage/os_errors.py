@@ -6,7 +6,10 @@ from contextlib import contextmanager
 
 from shardmill_workers.errors import StorageError
 
+_LACKING = "the file system cannot do that; if it is a mounted bucket, give the bucket's URL"
 _REMEDIES = {
+    errno.ENOSYS: _LACKING,
+    errno.EOPNOTSUPP: _LACKING,
     errno.ENOSPC: "the disk is full; free some space or choose another destination",
     errno.EDQUOT: "the disk quota is used up; free some space or choose another destination",
     errno.EFBIG: "the file is larger than this file system or `ulimit -f` allows",

@@ -1,5 +1,6 @@
 """What the running task may touch, and what it has moved."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,6 +8,9 @@ from contextvars import ContextVar
 
 from shardmill_workers.errors import StorageError
 from shardmill_workers.storage import locations
+
+# A root that names a repository holds all its revisions.
+_HUB_REVISION = re.compile(r"^(hf://(?:(?:model|dataset|space)s/)?+[^/@]+/[^/@]+)@.*", re.DOTALL)
 
 _roots: ContextVar[Sequence[str] | None] = ContextVar("roots", default=None)
 _traffic: ContextVar[Counter[str] | None] = ContextVar("traffic", default=None)
@@ -43,7 +47,8 @@ def is_allowed(location: str) -> bool:
     if roots is None:
         return True
     resolved = locations.resolve(location)
-    return any(locations.is_within(resolved, root) for root in roots)
+    names = {resolved, _HUB_REVISION.sub(r"\1", resolved)}
+    return any(locations.is_within(name, root) for name in names for root in roots)
 
 
 def require_allowed(location: str) -> None:
