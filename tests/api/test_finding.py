@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from shardmill import APIError
 from shardmill.cli import jobs
+from tests.support.jobs import shardmill
 from tests.support.scripted import hold
 
 AWKWARD = "a=b, 'c' & 100% 日本語"
@@ -44,6 +45,16 @@ def test_jobs_are_found_by_label_and_source(daemon, command, monkeypatch):
     assert row.startswith(first.id) and row.endswith(f"team=eval note={AWKWARD}")
     assert "team=train" in command("show", second.id).stdout
     assert command("list", "--label", "team=eval", "--label", "team=train").exit_code == 2
+
+
+def test_a_command_labels_its_job(daemon):
+    def submit(*flags):
+        return shardmill("inspect", daemon.folder / "labelled", *flags)
+
+    job_id = submit("--label", f"note={AWKWARD}", "--server", daemon.url, "--detach").stdout.strip()
+    assert daemon.client.get(job_id).labels == {"note": AWKWARD}
+    assert "takes NAME=VALUE" in submit("--label", "note", "--server", daemon.url).stderr
+    assert "goes with --server" in submit("--label", "a=b").stderr
 
 
 def test_labels_belong_to_an_idempotent_request_and_outlast_a_retry(daemon, name):

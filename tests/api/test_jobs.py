@@ -101,6 +101,20 @@ def test_findings_are_kept_beside_the_error(daemon, name):
     assert (job.result["text"], job.warnings) == ("NaN in layer 3", ["NaN in layer 3"])
 
 
+def test_a_source_that_is_not_ready_has_a_type_of_its_own(daemon, name):
+    job = daemon.run("scripted", destination=name, fault="not-ready")
+    assert job.error.type == "urn:shardmill:not-ready"
+
+
+def test_a_dry_run_goes_ahead_although_a_job_has_its_destination(daemon, name):
+    shutil.copytree(CHECKPOINT, daemon.folder / name / "run")
+    holder = hold(daemon, f"{name}/out", f"{name}/gate")
+    job = daemon.run("convert", source=f"{name}/run", destination=f"{name}/out", dry_run=True)
+    assert job.result["writes"], job.error
+    (daemon.folder / name / "gate").touch()
+    assert_whole(daemon.folder / name / "out", daemon.client.wait(holder, PATIENCE_SECONDS).result)
+
+
 def test_a_bug_is_logged_with_its_job_and_without_credentials(daemon, name):
     job = daemon.run("scripted", destination=name, fault="bug")
     assert job.error.type == "urn:shardmill:internal-error"

@@ -37,7 +37,7 @@ def daemon(tmp_path_factory):
 @pytest.fixture
 def page(browser, daemon):
     """Fails its test on a script's error, a breach of the policy, or a request to another host."""
-    context = browser.new_context(base_url=daemon.url, reduced_motion="reduce")
+    context = browser.new_context(base_url=daemon.url, reduced_motion="reduce", has_touch=True)
     context.set_default_timeout(PATIENCE_MS)
     page, faults, requests = context.new_page(), [], []
     page.on("pageerror", lambda error: faults.append(error.stack or error.message))

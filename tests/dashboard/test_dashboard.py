@@ -5,36 +5,15 @@ import re
 import shutil
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
+from tests.dashboard.pages import DATA, card, enter_token, expect, fact, row, shown_job
 from tests.support.daemon import Daemon
 from tests.support.datasets import write_dataset
 from tests.support.scripted import MAIN, assert_whole, hold
 
-expect = pytest.importorskip("playwright.sync_api").expect
-
-DATA = Path(__file__).parents[1] / "data"
 MARKUP = """<img src=x onerror=alert(1)> it's "$(touch made)" & `more`"""
-JOB_URL = re.compile(r"/jobs/[0-9a-f]{32}$")
-
-
-def row(page, job):
-    return page.locator(f'tr[data-key="{job.id}"]')
-
-
-def card(page, title):
-    return page.locator("section", has=page.get_by_role("heading", name=title, exact=True))
-
-
-def fact(scope, name):
-    return scope.locator(f'dt:text-is("{name}") + dd')
-
-
-def shown_job(page, daemon):
-    expect(page).to_have_url(JOB_URL)
-    return daemon.client.wait(page.url.rpartition("/")[2])
 
 
 def test_the_list_follows_a_job_that_is_cancelled_and_retried(page, daemon):
@@ -97,7 +76,8 @@ def test_every_field_of_every_kind_has_an_input(page, daemon):
     for kind, reference in schemas["JobRequest"]["discriminator"]["mapping"].items():
         page.get_by_role("radio", name=kind).check()
         names = page.locator("main form [name]").evaluate_all("all => all.map(one => one.name)")
-        assert {"kind", *names} == set(schemas[reference.rpartition("/")[2]]["properties"])
+        fields = schemas[reference.rpartition("/")[2]]["properties"]
+        assert set(names) == fields.keys() - {"kind", "dry_run"}
 
 
 def test_a_conversion_by_keyboard_with_the_servers_errors_beside_the_fields(page, daemon):
@@ -107,7 +87,7 @@ def test_a_conversion_by_keyboard_with_the_servers_errors_beside_the_fields(page
         page.keyboard.type(text) if text == "zero" else page.keyboard.insert_text(text)
         page.keyboard.press("Tab")
     ranks, destination = page.get_by_label("DP", exact=True), page.get_by_label("Destination")
-    for text, complaint in [("", "needs --dp"), ("two", "valid integer")]:
+    for text, complaint in [("", "“Format” zero needs “DP”"), ("two", "valid integer")]:
         page.keyboard.insert_text(text)
         page.keyboard.press("Enter")
         expect(ranks).to_have_accessible_description(re.compile(complaint))
@@ -126,13 +106,28 @@ def test_a_conversion_by_keyboard_with_the_servers_errors_beside_the_fields(page
 def test_a_request_comes_back_to_the_form_exactly(page, daemon):
     fields = {"source": ["a.jsonl", "b c.jsonl"], "destination": "copy", "tokenizer": "./t.json"}
     fields |= {"shuffle": True, "seed": 2**62 + 1, "json_keys": ["title", "text"], "priority": -3}
+    fields |= {"append_eod": True, "eod_token": "\n", "labels": {"note": ' "a=b"\n', "empty": ""}}
     first = daemon.run("preprocess", **fields)
     page.goto(f"/jobs/{first.id}")
     page.get_by_role("link", name="Edit as a new job").click()
     page.get_by_role("button", name="Submit").click()
     second = shown_job(page, daemon)
     assert second.id != first.id
-    assert (second.request, second.priority) == (first.request, -3)
+    assert (second.request, second.priority, second.labels) == (first.request, -3, first.labels)
+
+    page.get_by_role("link", name="Edit as a new job").click()
+    expect(page.get_by_label("EOD token")).to_have_value('"\\n"')
+    page.get_by_label("EOD token").fill('"\\n\\n"')
+    page.get_by_label("Json keys").fill("text,title")
+    page.get_by_label("Labels").fill(page.get_by_label("Labels").input_value() + "\nnew = yes")
+    page.get_by_role("button", name="Submit").click()
+    third = shown_job(page, daemon)
+    assert third.request == first.request | {"eod_token": "\n\n", "json_keys": "text,title"}
+    assert third.labels == first.labels | {"new": "yes"}
+
+    page.get_by_role("link", name="Edit as a new job").click()
+    page.get_by_role("button", name="Submit").click()
+    assert shown_job(page, daemon).request == third.request
 
 
 def test_markup_stays_text_and_the_curl_command_runs(page, daemon):
@@ -178,6 +173,10 @@ def test_inspect_draws_every_rank_with_its_padding(page, daemon):
     next(source.glob("*/*zero_pp_rank_5_*optim_states.pt")).unlink()
     page.goto(f"/jobs/{daemon.run('inspect', source=str(source)).id}")
     expect(bars.filter(has_text="file missing")).to_have_text(re.compile("^rank 5"))
+    for shard in source.glob("*/*optim_states.pt"):
+        shard.unlink()
+    page.goto(f"/jobs/{daemon.run('inspect', source=str(source)).id}")
+    expect(bars.filter(has_text="file missing")).to_have_count(8)
 
 
 def test_a_thousand_ranks_are_drawn_as_tiles(page, daemon):
@@ -192,6 +191,8 @@ def test_a_thousand_ranks_are_drawn_as_tiles(page, daemon):
     page.goto(f"/jobs/{job.id}")
     for style, count in [("data", 1022), ("padded", 1), ("padding", 1)]:
         expect(page.locator(f".tiles .{style}")).to_have_count(count)
+    page.locator(".tiles .padded").tap()
+    expect(page.locator(".readout").last).to_contain_text("rank 510: 3 elements + 5 padding")
 
 
 def test_analyze_draws_its_histograms(page, daemon):
@@ -202,7 +203,14 @@ def test_analyze_draws_its_histograms(page, daemon):
     bars = page.get_by_role("img", name="Histogram of seqlen, from 3 to 5").locator("rect")
     expect(bars).to_have_text(["3: 8 samples", "4: 0 samples", "5: 4 samples"])
     assert [float(bar.get_attribute("height")) for bar in bars.all()] == [100, 0, 50]
+    bars.last.tap()
+    expect(card(page, "seqlen").locator(".readout")).to_have_text("5: 4 samples")
+    card(page, "seqlen").get_by_role("group").press("ArrowLeft")
+    expect(card(page, "seqlen").locator(".readout")).to_have_text("4: 0 samples")
     expect(page.get_by_role("img", name="Histogram of vocab_rarity")).to_be_visible()
+    table = card(page, "total_vocab_freq")  # it has an entry for each token, not for each sample
+    expect(table.locator("dl")).to_contain_text("Entries10Total44")
+    assert table.get_by_role("img").count() == fact(table, "Samples").count() == 0
 
 
 def test_the_api_reference_has_every_route(page, daemon):
@@ -246,20 +254,17 @@ def test_the_theme_follows_the_system_until_one_is_chosen(page):
 
 
 def test_tokens_and_a_daemon_that_goes_away(page, tmp_path):
-    def enter(token):
-        page.get_by_role("dialog").get_by_label("Token", exact=True).fill(token)
-        page.keyboard.press("Enter")
-
     with Daemon(tmp_path, "--read-token", "reader", token="writer", module=MAIN) as daemon:
         job = daemon.run("scripted", destination="out", fault="error")
         page.goto(daemon.url)
-        enter("wrong")
+        enter_token(page, "wrong")
         expect(page.get_by_role("dialog")).to_contain_text("refused that token")
-        enter("reader")
+        enter_token(page, "reader")
         row(page, job).get_by_role("button", name="Retry").click()
         expect(page.locator("#refusal")).to_contain_text("read-only")
         page.get_by_role("button", name="Token").click()
-        enter("writer")
+        enter_token(page, "writer")
+        expect(page.locator("#refusal")).to_be_empty()
         row(page, job).get_by_role("link").click()
         expect(page.locator("pre")).to_contain_text("Bearer $SHARDMILL_TOKEN")
         assert "writer" not in page.content()

@@ -105,6 +105,8 @@ def test_a_deleted_working_folder_stops_only_relative_paths(tmp_path):
     (here := tmp_path / "checkpoint-1").mkdir()
     with Daemon(here, "--root", tmp_path, "--state-dir", tmp_path / "state", module=MAIN) as daemon:
         shutil.rmtree(here)
+        answer = daemon.http.post("/v1/jobs", json=INSPECT)
+        assert (answer.status_code, answer.json()["errors"][0]["field"]) == (422, "source")
         assert_whole(tmp_path / "out", daemon.run("scripted", destination=tmp_path / "out").result)
         fields = {"destination": tmp_path / "lost", "fault": "kill-worker"}
         assert "lost its worker" in daemon.run("scripted", **fields).error.detail

@@ -60,13 +60,14 @@ def test_every_ending_is_posted_signed_and_a_silent_webhook_holds_up_no_other(tm
             ended = [daemon.run("scripted", destination="out", labels={"run": "日本語\n"})]
             ended += [daemon.run("scripted", destination="large", text="x" * 70_000)]
             ended += [daemon.run("scripted", destination="bad", fault="error")]
+            ended += [daemon.run("merge", source="missing", destination="all", dry_run=True)]
             running = hold(daemon, "running")
             for job in (daemon.client.submit("scripted", destination="queued"), running):
                 ended += [daemon.client.wait(daemon.client.cancel(job), PATIENCE_SECONDS)]
             wait_until(lambda: len(posts) >= len(ended))
     events = {each["data"]["id"]: each for each in map(event, posts)}
-    states = ["succeeded", "succeeded", "failed", "cancelled", "cancelled"]
-    assert [events[job.id]["type"] for job in ended] == [f"job.{state}" for state in states]
+    types = [*["job.succeeded"] * 2, "job.failed", "dry_run.failed", *["job.cancelled"] * 2]
+    assert [events[job.id]["type"] for job in ended] == types
     assert [events[job.id]["data"]["result"] for job in ended[:2]] == [ended[0].result, None]
     told = JobSummary.model_validate(events[ended[0].id]["data"])
     assert (told.labels, told.finished_at) == (ended[0].labels, ended[0].finished_at)

@@ -12,14 +12,16 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from shardmill_workers import storage
-from shardmill_workers.errors import DamagedFileError
+from shardmill_workers.errors import DamagedFileError, NotReadyError
 from shardmill_workers.pipeline.plan import Destination, Phase, Plan, Task, fingerprint
-from shardmill_workers.pipeline.request import JobRequest
+from shardmill_workers.pipeline.request import JobRequest, option
 
 MAIN = "tests.support.scripted_main"
 TASKS, TASK_BYTES = 4, 100
 HELD_AT = (TASKS - 1) * TASK_BYTES + TASK_BYTES // 2
 """The progress at which a job waits for its gate."""
+_SHAPES = {"round": "For rolling.", "square": "For stacking."}
+_WITH_SQUARE = {name: {"shape": ["square"]} for name in ("x-only-with", "x-required-with")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +34,17 @@ class ScriptedRequest(JobRequest):
     destination: str
     gate: str | None = None
     """The last task stops halfway until this file exists."""
-    fault: Literal["error", "findings", "bug", "kill-worker", "kill-daemon"] | None = None
+    fault: Literal["error", "not-ready", "findings", "bug", "kill-worker", "kill-daemon"] | None = (
+        None
+    )
     text: str = ""
     """Becomes a warning, and a part of the result or the error."""
     overwrite: bool = False
+    # These two only give the dashboard's form a schema with each annotation.
+    shape: Literal["round", "square"] = option(
+        "What to draw.", "round", json_schema_extra={"x-choices": _SHAPES}
+    )
+    side: int | None = option("Of the square.", None, json_schema_extra=_WITH_SQUARE)
 
     def output_location(self):
         return self.destination
@@ -57,6 +66,8 @@ async def _write_part(shared, number, advance):
             await asyncio.sleep(0.02)
         if request.fault == "error":
             raise DamagedFileError(f"part {number} is damaged {request.text}")
+        if request.fault == "not-ready":
+            raise NotReadyError(f"part {number} is still being saved")
         if request.fault == "bug":
             raise KeyError(os.environ["AWS_SECRET_ACCESS_KEY"])
         if request.fault == "kill-worker":

@@ -2,12 +2,12 @@
 
 from functools import cache
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 
 from shardmill import dashboard
 from shardmill.api.guard import Guard, Policy
 from shardmill.api.openapi import openapi_document
-from shardmill.api.problems import explain_errors
+from shardmill.api.problems import explain_errors, problem
 from shardmill.api.routes import refuse_method, router
 from shardmill.jobs.service import JobService
 
@@ -23,4 +23,9 @@ def create_app(service: JobService, policy: Policy, most_body_bytes: int) -> Fas
     app.add_middleware(Guard, policy=policy, metrics=service.metrics)
     explain_errors(app)
     app.add_exception_handler(405, refuse_method)
+    app.add_exception_handler(404, _refuse_path)
     return app
+
+
+async def _refuse_path(request: Request, error: Exception) -> Response:
+    return dashboard.page_for_a_wrong_url(request) or problem(404, getattr(error, "detail", ""))

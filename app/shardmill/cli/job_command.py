@@ -31,6 +31,12 @@ def _run(
     priority: Annotated[
         int, options.setting("priority", "Higher runs first.", options.DAEMON, metavar="N")
     ] = 0,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=VALUE", help="To find the job by.", rich_help_panel=options.DAEMON
+        ),
+    ] = None,
     detach: Annotated[
         bool,
         typer.Option(
@@ -46,9 +52,17 @@ def _run(
         if engine != "process":
             tell("warning: --engine has no effect with --server; the daemon's own applies")
         with Client(server, token, ca_file=ca_file) as client:
-            run_remote(client, request, show, priority=priority, detach=detach, **output)
-    elif detach:
-        raise UsageError("--detach goes with --server")
+            run_remote(
+                client,
+                request,
+                show,
+                priority=priority,
+                labels=label or (),
+                detach=detach,
+                **output,
+            )
+    elif detach or label:
+        raise UsageError(f"--{'detach' if detach else 'label'} goes with --server")
     else:
         options.check_engine(engine, ray_address)
         run_embedded(

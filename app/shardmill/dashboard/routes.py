@@ -1,10 +1,12 @@
 """Serves the dashboard's files from memory, under a strict content security policy."""
 
 import hashlib
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
+from urllib.parse import quote
 
 from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.responses import RedirectResponse
 
 _TYPES = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 _POLICY = (
@@ -36,9 +38,14 @@ def _assets() -> dict[str, tuple[bytes, str]]:
     }
 
 
-@cache
+def _root(request: Request) -> str:
+    """Links are relative, so that a proxy may serve the daemon below a prefix."""
+    depth: int = request.scope["raw_path"].count(b"/") - 1
+    return "../" * depth or "./"
+
+
+@lru_cache(maxsize=4)
 def _page(root: str) -> bytes:
-    """Links are relative to `root`, so that a proxy may serve the daemon below a prefix."""
     return (files(__package__) / "page.html").read_bytes().replace(b"{root}", root.encode())
 
 
@@ -52,13 +59,31 @@ def _answer(request: Request, content: bytes, media_type: str) -> Response:
 @router.api_route("/", methods=_READING)
 @router.api_route("/new", methods=_READING)
 @router.api_route("/docs", methods=_READING)
-async def show_page(request: Request) -> Response:
-    return _answer(request, _page("./"), "text/html")
-
-
 @router.api_route("/jobs/{id}", methods=_READING)
-async def show_job_page(request: Request) -> Response:
-    return _answer(request, _page("../"), "text/html")
+async def show_page(request: Request) -> Response:
+    return _answer(request, _page(_root(request)), "text/html")
+
+
+@router.api_route("/new/", methods=_READING)
+@router.api_route("/docs/", methods=_READING)
+@router.api_route("/jobs/{id}/", methods=_READING)
+async def drop_the_slash(request: Request) -> Response:
+    name, query = request.scope["path"].split("/")[-2], request.scope["query_string"]
+    return RedirectResponse(f"../{quote(name)}{'?' * bool(query)}{query.decode('latin-1')}")
+
+
+@router.api_route("/jobs", methods=_READING)
+@router.api_route("/jobs/", methods=_READING)
+async def lead_to_the_list(request: Request) -> Response:
+    return RedirectResponse(_root(request))
+
+
+def page_for_a_wrong_url(request: Request) -> Response | None:
+    """For a person at a browser; a program gets the API's own refusal."""
+    is_api = request.scope["path"].startswith("/v1")
+    if is_api or "text/html" not in request.headers.get("accept", ""):
+        return None
+    return Response(_page(_root(request)), 404, _HEADERS, "text/html")
 
 
 @router.api_route("/assets/{name}", methods=_READING)

@@ -38,7 +38,7 @@ class Confinement:
             return is_allowed(path)
 
     def admit(self, asked: JobRequest) -> tuple[JobRequest, str | None]:
-        """Return the normalized request and its resolved output. It blocks on the file system."""
+        """Return the normalized request and the output to reserve. It blocks on the disk."""
         try:
             for field, location in asked.named_locations():
                 if len(location) > _LONGEST_LOCATION:
@@ -63,7 +63,7 @@ class Confinement:
             return request, None
         if any(locations.overlap(output, own) for own in self._own_files):
             raise _own_file(output, "destination")
-        return request, locations.resolve(output)
+        return request, None if request.is_dry_run else locations.resolve(output)
 
 
 def _matches(path: str, pattern: str) -> bool:

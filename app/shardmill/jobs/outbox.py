@@ -18,7 +18,9 @@ def _body(record: Record) -> str:
     job = summary(record)
     fits = len(json.dumps(record["result"])) <= _LARGEST_RESULT
     data = {**job, "result": record["result"] if fits else None}
-    event = {"type": f"job.{job['state']}", "timestamp": job["finished_at"], "data": data}
+    # A receiver must not go looking for what a dry run would have written.
+    subject = "dry_run" if job["request"].get("dry_run") else "job"
+    event = {"type": f"{subject}.{job['state']}", "timestamp": job["finished_at"], "data": data}
     return json.dumps(plain(event), separators=(",", ":"))
 
 

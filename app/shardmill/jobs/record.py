@@ -34,6 +34,7 @@ _ERROR_NAMES = {
     APIError: "refused",
     errors.UsageError: "invalid-request",
     errors.StorageError: "storage-error",
+    errors.NotReadyError: "not-ready",
     errors.DamagedFileError: "damaged-file",
     errors.UnsupportedError: "unsupported-input",
     errors.ShardmillError: "job-failed",

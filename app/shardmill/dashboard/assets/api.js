@@ -1,8 +1,9 @@
 // Calls the daemon's HTTP API, once or again and again.
 
+import { setClock } from "./clock.js";
 import { parse, stringify } from "./json.js";
 import { showAway, showRefusal } from "./notices.js";
-import { askForToken, token, tokenChange } from "./settings.js";
+import { askForToken, noteTokenNeeded, token, tokenChange } from "./settings.js";
 
 export const ROOT = new URL("..", import.meta.url);
 export const url = (path) => new URL(path, ROOT).href;
@@ -23,8 +24,11 @@ export class ApiError extends Error {
   }
 }
 
-/** Returns `{data, etag}`; `data` is null for an answer without a body, such as 304. */
-export async function call(method, path, { body, headers } = {}) {
+/**
+ * Returns `{data, etag}`; `data` is null for an answer without a body, such as 304.
+ * If a token is needed, the user is asked for one, unless `asks` is false.
+ */
+export async function call(method, path, { body, headers, asks = true } = {}) {
   let response, text;
   try {
     response = await fetch(url(path), {
@@ -42,6 +46,7 @@ export async function call(method, path, { body, headers } = {}) {
   } catch {
     throw new ApiError(0, NO_ANSWER);
   }
+  setClock(response.headers.get("Date"));
   // A proxy before the daemon may answer with a page of its own.
   const isJson = /json/.test(response.headers.get("Content-Type"));
   const data = isJson && text ? parse(text) : null;
@@ -50,7 +55,9 @@ export async function call(method, path, { body, headers } = {}) {
   }
   if (!data?.detail) throw new ApiError(0, `${NO_ANSWER} (HTTP ${response.status})`);
   if (response.status === 401) {
-    askForToken(token() ? "The daemon refused that token." : "This daemon needs a token.");
+    noteTokenNeeded();
+    if (asks)
+      askForToken(token() ? "The daemon refused that token." : "This daemon needs a token.");
   }
   const sentence = data.detail.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase());
   throw new ApiError(response.status, sentence, data.errors);
@@ -87,11 +94,18 @@ export async function persist(attempt) {
 export function poll(step, onRefusal) {
   let wake = () => {};
   const refresh = () => wake();
+  // What a token gave access to leaves the screen with it.
+  const guarded = () =>
+    step().catch((error) => {
+      if (error.status === 401) onRefusal(error);
+      throw error;
+    });
+  addEventListener("tokenchange", refresh);
   document.addEventListener("visibilitychange", refresh);
   (async () => {
     while (true) {
       const woken = new Promise((resolve) => (wake = resolve));
-      const pause = await persist(step).catch((error) => {
+      const pause = await persist(guarded).catch((error) => {
         if (!(error instanceof ApiError)) throw error;
         onRefusal(error);
         return SLOWEST_POLL_MS;
@@ -103,6 +117,9 @@ export function poll(step, onRefusal) {
   })();
   return refresh;
 }
+
+/** The cheapest call that needs a token, if the daemon has any. */
+export const tryToken = (options) => call("GET", "v1/jobs?limit=1", options);
 
 export const describeApi = async () => (await persist(() => call("GET", "openapi.json"))).data;
 

@@ -2,6 +2,7 @@
 
 import { el, svg } from "./dom.js";
 import * as format from "./format.js";
+import { readout } from "./readout.js";
 
 /** The least round number, easily halved, that is at least `value`. */
 function ceiling(value) {
@@ -26,6 +27,12 @@ function plot(summary, xLabels, yLabels, marks) {
     svg("svg", { ...area, "aria-label": summary }, grid, marks),
     axis("x", xLabels),
   );
+}
+
+/** How far along a plot an event is, from 0 to 1. */
+function along({ currentTarget, clientX }) {
+  const { left, width } = currentTarget.querySelector("svg").getBoundingClientRect();
+  return Math.min(Math.max((clientX - left) / width, 0), 0.9999);
 }
 
 function ratePlot(samples, unit) {
@@ -58,10 +65,16 @@ function ratePlot(samples, unit) {
   const caption = `${runs.map(({ phase }) => phase).join(", ")}: peak ${format.rate(peak, unit)}`;
   const xLabels = ["0", format.duration(end / 2), format.duration(end)];
   const yLabels = [format.rate(top, unit), format.rate(top / 2, unit), "0"];
+  const texts = samples.map(
+    (each) =>
+      `${format.duration(each.seconds)}: ${each.phase}, ${format.rate(each.rate, each.unit)}`,
+  );
+  const sampleAt = (event) => samples.findIndex(({ seconds }) => seconds >= along(event) * end);
+  const picture = plot(`Throughput of ${caption}`, xLabels, yLabels, marks);
   return el(
     "figure",
     {},
-    plot(`Throughput of ${caption}`, xLabels, yLabels, marks),
+    readout(`Rate in ${unit}`, picture, texts, sampleAt),
     el("figcaption", {}, caption),
   );
 }
@@ -80,16 +93,25 @@ export function histogram(name, { edges, counts }) {
   const top = Math.max(ceiling(Math.max(...counts, 1)), 2);
   const width = 100 / counts.length;
   const last = (index) => BigInt(edges[index + 1]) - 1n;
+  const texts = counts.map((count, index) => {
+    const range = [...new Set([edges[index], last(index)].map(format.number))].join(" to ");
+    return `${range}: ${format.number(count)} samples`;
+  });
   const bars = counts.map((count, index) => {
     const height = count && Math.max((100 * count) / top, 0.8);
-    const range = [...new Set([edges[index], last(index)].map(format.number))].join(" to ");
     return svg(
       "rect",
       { class: "bar", x: (index + 0.06) * width, width: 0.88 * width, y: 100 - height, height },
-      svg("title", {}, `${range}: ${format.number(count)} samples`),
+      svg("title", {}, texts[index]),
     );
   });
   const xLabels = [...new Set([edges[0], last(counts.length - 1)].map(format.number))];
   const yLabels = [top, top / 2, 0].map(format.compact);
-  return plot(`Histogram of ${name}, from ${xLabels.join(" to ")}`, xLabels, yLabels, bars);
+  const picture = plot(
+    `Histogram of ${name}, from ${xLabels.join(" to ")}`,
+    xLabels,
+    yLabels,
+    bars,
+  );
+  return readout(name, picture, texts, (event) => Math.floor(along(event) * counts.length));
 }

@@ -4,14 +4,24 @@ import { url } from "./api.js";
 import { el } from "./dom.js";
 import { stringify } from "./json.js";
 import { announce } from "./notices.js";
-import { token } from "./settings.js";
+import { needsToken } from "./settings.js";
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+
+const authorization = () => (needsToken() ? ['-H "Authorization: Bearer $SHARDMILL_TOKEN"'] : []);
+
+/** Asks again for as long as the job has not ended, and stops at an error. */
+export const waitingLoop = () =>
+  [
+    `while job=$(curl -fsS ${[...authorization(), quoted(url("v1/jobs/"))].join(" ")}"$ID?wait=60") &&`,
+    `  printf %s "$job" | grep -q '"finished_at":null'; do :; done`,
+    `printf '%s\\n' "$job"`,
+  ].join("\n");
 
 export const curlCommand = (request) =>
   [
     `curl ${quoted(url("v1/jobs"))}`,
-    ...(token() ? ['-H "Authorization: Bearer $SHARDMILL_TOKEN"'] : []),
+    ...authorization(),
     "-H 'Content-Type: application/json'",
     `-d ${quoted(stringify(request, "  "))}`,
   ].join(" \\\n  ");

@@ -1,7 +1,7 @@
 // The reference of the HTTP API, drawn from the daemon's OpenAPI document.
 
-import { describeApi, url } from "./api.js";
-import { codeBlock, curlCommand } from "./curl.js";
+import { describeApi, tryToken, url } from "./api.js";
+import { codeBlock, curlCommand, waitingLoop } from "./curl.js";
 import { el, folded, prose, table } from "./dom.js";
 import { stringify } from "./json.js";
 
@@ -56,7 +56,8 @@ function operationCard({
     "section",
     { class: "card", id },
     el("h2", {}, el("span", { class: "badge" }, method), " ", code(path)),
-    el("p", {}, prose(description)),
+    description.split("\n\n").map((paragraph) => el("p", {}, prose(paragraph))),
+    id === "get_job" && [el("h3", {}, "Waiting until a job ends"), codeBlock(waitingLoop())],
     parameterRows && fieldTable("Parameter", parameterRows),
     body && el("p", {}, "The body is a ", typeOf(body.schema), "."),
     Object.entries(body?.examples ?? {}).map(([name, { value }]) =>
@@ -83,6 +84,7 @@ function schemaCard([name, schema]) {
 export async function show(main) {
   document.title = "HTTP API · shardmill";
   const { info, paths, components } = await describeApi();
+  await tryToken({ asks: false }).catch(() => {}); // for the examples' sake
   const operations = Object.entries(paths).flatMap(([path, methods]) =>
     Object.entries(methods).map(([method, rest]) => ({
       method: method.toUpperCase(),

@@ -80,6 +80,7 @@ export function update(parent, ...children) {
   reconcile(parent, el("div", {}, children));
 }
 
+const HANDLERS = ["onclick", "onkeydown", "onpointerdown", "onpointermove"];
 const keyOf = (node) => node.dataset?.key;
 
 function reconcile(parent, model) {
@@ -119,6 +120,6 @@ function imitate(node, model) {
   for (const { name, value } of model.attributes) {
     if (node.getAttribute(name) !== value) node.setAttribute(name, value);
   }
-  node.onclick = model.onclick;
+  for (const name of HANDLERS) node[name] = model[name];
   reconcile(node, model);
 }

@@ -6,9 +6,24 @@ import { stringify } from "./json.js";
 
 /** The fields that differ from their defaults, `kind` first. */
 export function withoutDefaults(request, schema) {
+  const fallback = (property) => property?.default ?? (property?.type === "object" ? {} : null);
   const differs = ([name, value]) =>
-    stringify(value) !== stringify(schema?.properties[name]?.default ?? null);
+    stringify(value) !== stringify(fallback(schema?.properties[name]));
   return { kind: request.kind, ...Object.fromEntries(Object.entries(request).filter(differs)) };
+}
+
+/** What a job was submitted with. */
+export const submitted = ({ request, priority, labels }) => ({ ...request, priority, labels });
+
+// Text that an input would lose or change, such as a line break, stands in JSON's quotes.
+const quoted = (text) => (/^$|^["\s]|\s$|\p{Cc}/u.test(text) ? stringify(text) : text);
+
+function unquoted(text) {
+  try {
+    return text.startsWith('"') ? JSON.parse(text) : text;
+  } catch {
+    return text;
+  }
 }
 
 const lines = (text) =>
@@ -17,75 +32,148 @@ const lines = (text) =>
     .map((line) => line.trim())
     .filter(Boolean);
 
-/** Returns the element, and a function that gives its value, or undefined if it is empty. */
+// Each control has its element, `toText` and `toValue`, which gives undefined for an empty one.
+
+const box = () => ({
+  input: el("input", { type: "checkbox" }),
+  toText: Boolean,
+  toValue: Boolean,
+});
+
+const menu = (choices, schema) => ({
+  input: el(
+    "select",
+    {},
+    schema.default === null && new Option("(default)", ""),
+    choices.map((choice) => el("option", {}, choice)),
+  ),
+  toText: (value) => String(value ?? ""),
+  toValue: (text) => choices.find((choice) => String(choice) === text),
+});
+
+const list = (typing, takesText) => ({
+  input: el("textarea", { ...typing, rows: 2 }),
+  help: " One on each line.",
+  toText: (value) =>
+    value.length === 1 && value[0].includes(",")
+      ? stringify(value[0])
+      : [value].flat().map(quoted).join("\n"),
+  toValue(text) {
+    const items = lines(text);
+    // One bare line goes as it is, for the daemon to split if the field takes commas.
+    if (takesText && items.length === 1 && items[0] === unquoted(items[0])) return items[0];
+    return items.length ? items.map(unquoted) : undefined;
+  },
+});
+
+const pairs = (typing) => ({
+  input: el("textarea", { ...typing, rows: 2, placeholder: "name=value" }),
+  help: " One `name=value` on each line.",
+  toText: (value) =>
+    Object.entries(value)
+      .map(([name, text]) => `${name}=${quoted(text)}`)
+      .join("\n"),
+  toValue: (text) =>
+    Object.fromEntries(
+      lines(text).map((line) => {
+        const [name, ...rest] = line.split("=");
+        return [name.trim(), unquoted(rest.join("=").trim())];
+      }),
+    ),
+});
+
+const line = (typing, accepts, isToken) => ({
+  input: el("input", { type: "text", ...typing }),
+  help: isToken && ' A line break is `"\\n"`, with the quotes.',
+  toText: (value) => quoted(String(value)),
+  toValue(typed) {
+    // Space around a pasted path is a slip; in a tokenizer's token it has a meaning.
+    const text = isToken ? typed : typed.trim();
+    // Anything else is sent as typed, for the daemon to say what is wrong with it.
+    if (accepts("integer") && /^-?\d+$/.test(text)) return BigInt(text);
+    if (accepts("number") && text && Number.isFinite(Number(text))) return Number(text);
+    return text ? unquoted(text) : undefined;
+  },
+});
+
 function control(name, schema) {
   const variants = schema.anyOf ?? [schema];
   const accepts = (type) => variants.some((variant) => variant.type === type);
   const choices = variants.find((variant) => variant.enum)?.enum;
-  const hint = schema.default ?? schema.examples?.[0] ?? "";
   const typing = {
-    placeholder: [hint].flat().join("\n"),
+    placeholder: [schema.default ?? schema.examples?.[0] ?? ""].flat().join("\n"),
     spellcheck: "false",
     autocapitalize: "off",
   };
-  if (accepts("boolean")) {
-    const box = el("input", { type: "checkbox" });
-    return [box, () => box.checked];
-  }
-  if (choices) {
-    const options = choices.map((choice) => el("option", {}, choice));
-    const select = el(
-      "select",
-      {},
-      schema.default === null && new Option("(default)", ""),
-      options,
-    );
-    return [select, () => choices.find((choice) => String(choice) === select.value)];
-  }
-  if (accepts("array")) {
-    const area = el("textarea", { ...typing, rows: 2 });
-    return [area, () => (area.value.trim() ? lines(area.value) : undefined)];
-  }
-  const input = el("input", { type: "text", ...typing });
-  const read = () => {
-    // Space around a pasted path is a slip; in a tokenizer's token it has a meaning.
-    const text = name.endsWith("_token") ? input.value : input.value.trim();
-    // Anything else is sent as typed, for the daemon to say what is wrong with it.
-    if (accepts("integer") && /^-?\d+$/.test(text)) return BigInt(text);
-    if (accepts("number") && text && Number.isFinite(Number(text))) return Number(text);
-    return text || undefined;
-  };
-  return [input, read];
+  if (accepts("boolean")) return box();
+  if (choices) return menu(choices, schema);
+  if (accepts("array")) return list(typing, accepts("string"));
+  if (accepts("object")) return pairs(typing);
+  return line(typing, accepts, name.endsWith("_token"));
 }
 
 export class Field {
   constructor(name, schema, isRequired, value) {
     const id = `field-${name}`;
-    [this.input, this.read] = control(name, schema);
-    Object.assign(this.input, { id, name, required: isRequired });
-    this.input.setAttribute("aria-describedby", `${id}-fault ${id}-help`);
-    const isBox = this.input.type === "checkbox";
-    const isList = this.input.type === "textarea";
-    if (isBox) this.input.checked = value ?? schema.default;
-    else if (value !== undefined) this.input.value = [value].flat().join("\n");
-    else if (this.input.type === "select-one") this.input.value = schema.default ?? "";
+    const { input, help, toText, toValue } = control(name, schema);
+    Object.assign(this, { input, schema, isRequired, toValue });
+    Object.assign(input, { id, name });
+    input.setAttribute("aria-describedby", `${id}-fault ${id}-help`);
+    const isBox = input.type === "checkbox";
+    if (value !== undefined) this.text = toText(value);
+    else if (isBox || input.type === "select-one") this.text = toText(schema.default);
+    this.given = value === undefined ? null : { value, text: this.text };
     this.fault = el("p", { id: `${id}-fault`, class: "fault" });
-    const label = el(
-      "label",
-      { for: id, class: isBox && "check" },
-      isBox && this.input,
-      format.label(name),
-    );
-    const help = [prose(schema.description), isList && " One on each line."];
+    this.choices = schema["x-choices"] && el("dl", { class: "facts choices" });
     this.element = el(
       "div",
-      { class: isRequired ? "field required" : "field" },
-      label,
-      !isBox && this.input,
+      { class: "field" },
+      el("label", { for: id, class: isBox && "check" }, isBox && input, format.label(name)),
+      !isBox && input,
       this.fault,
-      el("p", { id: `${id}-help`, class: "muted" }, help),
+      el("p", { id: `${id}-help`, class: "muted" }, prose(schema.description), help && prose(help)),
+      this.choices,
     );
-    this.input.addEventListener("input", () => this.showFault(null));
+    input.addEventListener("blur", () => this.showEnd());
+  }
+
+  /** What the input holds: text, or whether a box is ticked. */
+  get text() {
+    return this.input[this.input.type === "checkbox" ? "checked" : "value"];
+  }
+
+  set text(text) {
+    this.input[this.input.type === "checkbox" ? "checked" : "value"] = text;
+  }
+
+  /** The value to send. One that came from an earlier job and was not touched is that very one. */
+  read() {
+    if (this.element.hidden) return undefined;
+    return this.given?.text === this.text ? this.given.value : this.toValue(this.text);
+  }
+
+  /** Follow the schema's conditions on other fields, whose values `valueOf` gives. */
+  adapt(valueOf) {
+    const holds = (conditions) =>
+      Object.entries(conditions).every(([name, values]) => values.includes(valueOf(name) ?? null));
+    const { "x-only-with": onlyWith, "x-required-with": requiredWith } = this.schema;
+    this.element.hidden = !holds(onlyWith ?? {});
+    this.input.required = this.isRequired || Boolean(requiredWith && holds(requiredWith));
+    this.element.classList.toggle("required", this.input.required);
+    if (!this.choices) return;
+    const choice = ([name, purpose]) =>
+      el(
+        "div",
+        { class: name !== this.text && "muted" },
+        el("dt", {}, name === this.text ? el("b", {}, name) : name),
+        el("dd", {}, prose(purpose)),
+      );
+    update(this.choices, Object.entries(this.schema["x-choices"]).map(choice));
+  }
+
+  /** The end of a long path is the part that tells it from others. */
+  showEnd() {
+    if (this.input.type === "text") this.input.scrollLeft = this.input.scrollWidth;
   }
 
   showFault(text) {

@@ -1,4 +1,6 @@
-// Numbers and times, for people.
+// Numbers, times and names, for people.
+
+import { now } from "./clock.js";
 
 const LOCALE = "en-US";
 const BYTE_UNITS = ["B", "kB", "MB", "GB", "TB", "PB"];
@@ -41,7 +43,7 @@ export const moment = (timestamp) =>
   new Date(timestamp).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
 
 export function age(timestamp) {
-  const minutes = Math.floor((Date.now() - new Date(timestamp)) / 60_000);
+  const minutes = Math.floor((now() - new Date(timestamp)) / 60_000);
   if (minutes < 1) return "just now";
   if (minutes < 60) return `${minutes} min ago`;
   return minutes < 2880
@@ -56,3 +58,21 @@ export const label = (name) =>
     .replace(/\b(dp|tp|pp|ep|eod|id)\b/g, (word) => word.toUpperCase())
     .replace("deepspeed", "DeepSpeed")
     .replace(/^./, (letter) => letter.toUpperCase());
+
+export const flag = (name) => `--${name.replaceAll("_", "-")}`;
+
+/** The daemon's messages speak of flags, which a page knows as these fields. */
+export const withFieldNames = (text, names) =>
+  text.replace(/(?<=^|[\s(`])--[a-z][a-z0-9-]*/g, (found) => {
+    const name = names.find((each) => flag(each) === found);
+    return name ? `“${label(name)}”` : found;
+  });
+
+const LONGEST_PATH = 80;
+
+/** Cuts a long path in the middle, since its end is what tells it from others. */
+export function shortPath(path) {
+  const letters = [...path];
+  if (letters.length <= LONGEST_PATH) return path;
+  return [...letters.slice(0, 15), "…", ...letters.slice(16 - LONGEST_PATH)].join("");
+}

@@ -1,17 +1,19 @@
 // One job's page.
 
+import { actionButton, cancelOrRetry, noteJobs } from "./actions.js";
 import { call, describeApi, poll, requestSchemas, url } from "./api.js";
 import { throughputPlots } from "./charts.js";
 import { codeBlock, curlCommand } from "./curl.js";
 import { card, el, facts, update } from "./dom.js";
-import { withoutDefaults } from "./fields.js";
+import { submitted, withoutDefaults } from "./fields.js";
+import { labelLinks } from "./filters.js";
 import * as format from "./format.js";
 import { announce } from "./notices.js";
 import { resultCards } from "./result.js";
 import {
-  actionButton,
-  cancelOrRetry,
+  dryRunBadge,
   elapsed,
+  hasProgress,
   isActive,
   jobName,
   locations,
@@ -24,7 +26,16 @@ function heading(job, refresh) {
   return el(
     "div",
     { class: "heading", "data-key": "heading" },
-    el("h1", {}, job.kind, " ", el("code", {}, job.id.slice(0, 8)), " ", stateBadge(job)),
+    el(
+      "h1",
+      {},
+      job.kind,
+      " ",
+      el("code", {}, job.id.slice(0, 8)),
+      " ",
+      stateBadge(job),
+      dryRunBadge(job),
+    ),
     el(
       "div",
       { class: "buttons" },
@@ -48,17 +59,21 @@ function overview(job) {
   return el(
     "section",
     { class: "card", "aria-label": "Overview", "data-key": "overview" },
-    el("div", {}, locations(job.request)),
-    el("div", {}, job.state === "running" && progressBar(job)),
+    el("div", {}, locations(job.request), labelLinks(job.labels)),
+    el("div", {}, hasProgress(job) && progressBar(job)),
     facts(
       [
         ["Submitted", format.moment(job.created_at)],
-        [isActive(job) ? "Running for" : "Took", job.state !== "queued" && elapsed(job)],
+        [{ running: "Running for", queued: "Has run for" }[job.state] ?? "Took", elapsed(job)],
+        [
+          "Parent",
+          job.parent && el("a", { href: url(`jobs/${job.parent}`) }, job.parent.slice(0, 8)),
+        ],
         ["Attempts", job.attempts > 1 && job.attempts],
         ["Priority", job.priority !== 0 && job.priority],
         ...counters.map(([name, count]) => [format.label(name), format.number(count)]),
-        ["Read", stats && format.bytes(stats.bytes_read)],
-        ["Written", stats?.bytes_written > 0 && format.bytes(stats.bytes_written)],
+        ["Read", stats && format.bytes(job.bytes_read)],
+        ["Written", stats && job.bytes_written > 0 && format.bytes(job.bytes_written)],
         ["Tasks", stats && format.number(stats.tasks)],
       ],
       "figures",
@@ -71,7 +86,7 @@ function phases(job) {
   const item = (name, share, text) =>
     el("li", {}, el("span", {}, name), share, el("span", { class: "muted" }, text));
   const { phase, done, total: work } = job.progress;
-  const isOpen = job.started_at && job.state !== "succeeded" && job.state !== "queued";
+  const isOpen = job.started_at && job.state !== "succeeded";
   const hasEnded = job.phases.at(-1)?.name === phase || phase === "queued";
   const items = [
     ...job.phases.map(({ name, seconds }) =>
@@ -95,17 +110,20 @@ function phases(job) {
 }
 
 function liveParts(job, refresh) {
+  const reworded = (text) => format.withFieldNames(text, Object.keys(job.request));
   return [
     heading(job, refresh),
-    job.error && notice("error", "error", job.error.title, job.error.detail),
-    job.warnings.map((text, index) => notice("warning", `warning ${index}`, "Warning", text)),
+    job.error && notice("error", "error", job.error.title, reworded(job.error.detail)),
+    job.warnings.map((text, index) =>
+      notice("warning", `warning ${index}`, "Warning", reworded(text)),
+    ),
     overview(job),
   ];
 }
 
 async function requestCards(job) {
   const schema = requestSchemas(await describeApi()).get(job.kind);
-  const request = withoutDefaults({ ...job.request, priority: job.priority }, schema);
+  const request = withoutDefaults(submitted(job), schema);
   return [
     card("Request", describe({ id: job.id, ...request })),
     card("The same job with curl", codeBlock(curlCommand(request))),
@@ -121,7 +139,9 @@ export function show(main, id) {
   let job, etag;
 
   function receive(next) {
-    if (!job) requestCards(next).then((cards) => request.replaceChildren(...cards));
+    id = next.id; // the URL may have had only a prefix, which can come to fit another job too
+    noteJobs([next]);
+    if (!job) requestCards(next).then((cards) => job && request.replaceChildren(...cards));
     else if (next.state !== job.state) announce(`${jobName(next)} is now ${next.state}`);
     if (next.finished_at !== job?.finished_at) {
       const cards = resultCards(next);
@@ -135,19 +155,25 @@ export function show(main, id) {
   // Not a long poll: a browser has only six connections to a host, for all its tabs together.
   const refresh = poll(
     async () => {
-      const headers = etag ? { "If-None-Match": etag } : {};
+      // The rate and the time of a running job change, and its ETag does not.
+      const headers = etag && job.state !== "running" ? { "If-None-Match": etag } : {};
       const answer = await call("GET", `v1/jobs/${id}`, { headers });
       etag = answer.etag;
       if (answer.data) receive(answer.data);
       update(live, liveParts(job, refresh));
-      update(course, card("Phases", phases(job)), card("Throughput", throughputPlots(job)));
+      const title = job.attempts > 1 ? "Phases of the latest attempt" : "Phases";
+      update(course, card(title, phases(job)), card("Throughput", throughputPlots(job)));
       return isActive(job) ? 500 : 3000;
     },
     (error) => {
       job = etag = undefined;
       for (const part of [pictures, course, result, request]) part.replaceChildren();
       const back = el("a", { href: url("") }, "Show all jobs");
-      update(live, el("p", { class: "card empty" }, error.message, ". ", back));
+      document.title = "shardmill";
+      update(
+        live,
+        error.status !== 401 && el("p", { class: "card empty" }, error.message, ". ", back),
+      );
     },
   );
 }

@@ -2,6 +2,7 @@
 
 import { el, svg } from "./dom.js";
 import * as format from "./format.js";
+import { readout } from "./readout.js";
 
 const MOST_BARS = 32;
 const THINNEST_PERCENT = 0.6;
@@ -35,11 +36,20 @@ function bar(rank, largest) {
   );
 }
 
+const about = (rank) => `rank ${rank.dp}: ${contents(rank)}`;
+
 function tile(rank) {
   const padded = rank.elements ? "padded" : "padding";
   const style = isMissing(rank) ? "missing" : rank.padding ? padded : "data";
-  const text = `rank ${rank.dp}: ${contents(rank)}`;
-  return el("li", { class: style, title: text, "aria-label": text });
+  return el("li", { class: style, title: about(rank), "aria-label": about(rank) });
+}
+
+function tiles(mp, shards) {
+  const picture = el("ol", { class: "tiles" }, shards.map(tile));
+  // Not the event's target, which under a moving finger stays the tile that it first touched.
+  const tileAt = ({ clientX, clientY }) =>
+    [...picture.children].indexOf(document.elementFromPoint(clientX, clientY));
+  return readout(`Shards of model-parallel rank ${mp}`, picture, shards.map(about), tileAt);
 }
 
 function missingRanks(files) {
@@ -51,6 +61,11 @@ function missingRanks(files) {
 
 export function layoutPicture(present, missingFiles) {
   const ranks = [...present, ...missingRanks(missingFiles)];
+  if (!ranks.length) {
+    return missingFiles.length
+      ? el("p", { class: "fault" }, "Files are missing, and no optimizer shard is here.")
+      : el("p", { class: "muted" }, "This checkpoint is not split into optimizer shards.");
+  }
   ranks.sort((one, other) => one.mp - other.mp || one.dp - other.dp);
   const slices = new Map();
   for (const rank of ranks) {
@@ -66,7 +81,7 @@ export function layoutPicture(present, missingFiles) {
     [...slices].map(([mp, shards]) => [
       slices.size > 1 && el("h3", {}, `Model-parallel rank ${mp}`),
       asTiles
-        ? el("ol", { class: "tiles" }, shards.map(tile))
+        ? tiles(mp, shards)
         : el(
             "ol",
             { class: "shards" },

@@ -1,12 +1,14 @@
 // The list of jobs. Its filters and its place in the list are kept in the URL.
 
-import { call, describeApi, poll, requestSchemas, url } from "./api.js";
+import { cancelOrRetry, noteJobs } from "./actions.js";
+import { call, poll, url } from "./api.js";
 import { el, update } from "./dom.js";
+import { filters, labelLinks, query } from "./filters.js";
 import * as format from "./format.js";
 import {
-  STATES,
-  cancelOrRetry,
+  dryRunBadge,
   elapsed,
+  hasProgress,
   isActive,
   jobName,
   locations,
@@ -17,10 +19,6 @@ import {
 const PAGE_SIZE = 25;
 const HEADINGS = ["Job", "State", "Source and destination", "Progress", "Action"];
 
-// Links gather parameters of their own as they are passed around, and the API refuses those.
-const isOurs = ([name]) => ["state", "kind", "cursor"].includes(name);
-const query = () => new URLSearchParams([...new URLSearchParams(location.search)].filter(isOurs));
-
 function linkTo(cursor) {
   const changed = query();
   if (cursor) changed.set("cursor", cursor);
@@ -29,9 +27,13 @@ function linkTo(cursor) {
 }
 
 function outcome(job) {
-  if (job.state === "running") return progressBar(job);
+  if (hasProgress(job)) return progressBar(job);
   if (job.state === "queued") return el("span", { class: "muted" }, "Waiting for its turn");
-  if (job.error) return el("div", { class: "fault clipped" }, job.error.detail);
+  if (job.error) {
+    const text = format.withFieldNames(job.error.detail, Object.keys(job.request));
+    const brief = text.replace(/\S+/g, format.shortPath).replace(/^(.{160}\S*)\s.{20,}/su, "$1 …");
+    return el("div", { class: "fault clipped", title: text }, brief);
+  }
   const count = job.warnings.length;
   const time = elapsed(job);
   const words =
@@ -53,8 +55,8 @@ function row(job, refresh) {
   const when = { class: "muted", datetime: job.created_at, title: format.moment(job.created_at) };
   const cells = [
     [link, el("time", when, format.age(job.created_at))],
-    stateBadge(job),
-    locations(job.request),
+    [stateBadge(job), dryRunBadge(job)],
+    [locations(job.request, format.shortPath), labelLinks(job.labels)],
     outcome(job),
     cancelOrRetry(job, refresh),
   ];
@@ -94,39 +96,6 @@ function jobTable({ jobs, next_cursor: older }, refresh) {
   ];
 }
 
-function filters(refresh) {
-  const chip = (state) =>
-    el(
-      "label",
-      { class: "chip" },
-      el("input", {
-        type: "checkbox",
-        name: "state",
-        value: state,
-        checked: query().getAll("state").includes(state),
-      }),
-      state,
-    );
-  const kinds = el("select", { name: "kind", "aria-label": "Kind" }, new Option("All kinds", ""));
-  describeApi().then((api) => {
-    for (const kind of requestSchemas(api).keys()) {
-      kinds.append(new Option(kind, kind, false, kind === query().get("kind")));
-    }
-  });
-  const states = el(
-    "div",
-    { class: "chips", role: "group", "aria-label": "State" },
-    STATES.map(chip),
-  );
-  const form = el("form", { class: "filters", autocomplete: "off" }, states, kinds);
-  form.onchange = () => {
-    const chosen = new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
-    history.replaceState(null, "", url(chosen.size ? `?${chosen}` : ""));
-    refresh();
-  };
-  return form;
-}
-
 export function show(main) {
   document.title = "Jobs · shardmill";
   const list = el("div", { class: "live" });
@@ -135,10 +104,12 @@ export function show(main) {
       const asked = query();
       asked.set("limit", PAGE_SIZE);
       const { data } = await call("GET", `v1/jobs?${asked}`);
+      noteJobs(data.jobs);
       update(list, jobTable(data, refresh));
       return data.jobs.some(isActive) ? 1000 : 2000;
     },
-    (error) => update(list, el("p", { class: "notice error" }, error.message)),
+    ({ status, message }) =>
+      update(list, status !== 401 && el("p", { class: "notice error" }, message)),
   );
   const create = el("a", { class: "button primary", href: url("new") }, "New job");
   main.append(

@@ -7,6 +7,8 @@ let lastHeard = null;
 /** Say that the daemon is away, and why; with null, that it has answered. */
 export function showAway(reason) {
   if (!reason) lastHeard = new Date();
+  const isBack = !reason && document.body.classList.contains("stale");
+  if (isBack) dispatchEvent(new Event("daemonback"));
   document.body.classList.toggle("stale", Boolean(reason));
   const age = lastHeard ? ` This page is as of ${lastHeard.toLocaleTimeString()}.` : "";
   update(

@@ -26,9 +26,7 @@ function inspection({ ranks, outputs, stage, dp, tp, pp, ep, ...rest }) {
     name,
     known(size, format.bytes),
   ]);
-  const picture = ranks?.length
-    ? layoutPicture(ranks, rest.missing_files)
-    : el("p", { class: "muted" }, "This checkpoint is not split into optimizer shards.");
+  const picture = layoutPicture(ranks ?? [], rest.missing_files ?? []);
   const cards = [
     card("Layout", facts(figures, "figures"), picture),
     sizes.some(([, size]) => size) && card("Size once converted", facts(sizes, "figures")),
@@ -38,6 +36,24 @@ function inspection({ ranks, outputs, stage, dp, tp, pp, ep, ...rest }) {
 
 function metricCard([name, { histogram: bins, percentiles, ...rest }]) {
   if (!bins) return card(name, describe(rest));
+  // A metric that is summed over the samples, such as a table of frequencies, has a total.
+  if ("total" in rest) {
+    const { count, total, min, max } = rest;
+    const sums = Object.entries({
+      Entries: count,
+      Total: total,
+      "Least entry": min,
+      "Largest entry": max,
+    });
+    return card(
+      name,
+      el("p", { class: "muted" }, "One table for the whole dataset, summed over its samples."),
+      facts(
+        sums.map(([label, value]) => [label, format.number(value)]),
+        "figures small",
+      ),
+    );
+  }
   const figures = Object.entries({
     Samples: rest.count,
     Least: rest.min,
@@ -69,7 +85,7 @@ const PICTURES = new Map(Object.entries({ inspect: inspection, analyze: analysis
 export function resultCards({ kind, result }) {
   if (!result) return [];
   const { stats: _shownAbove, ...fields } = result;
-  const [pictures, rest] = PICTURES.get(kind)?.(fields) ?? [[], fields];
+  const [pictures, rest] = (!result.dry_run && PICTURES.get(kind)?.(fields)) || [[], fields];
   const raw = folded("As JSON", () => codeBlock(stringify(result)));
   return [...pictures.filter(Boolean), card("Result", describe(rest), raw)];
 }

@@ -24,6 +24,16 @@ const browser = store("localStorage");
 
 export const token = () => tab.getItem(TOKEN) ?? browser.getItem(TOKEN);
 
+let isNeeded = false;
+
+/** Whether the daemon has tokens, as far as this page knows. */
+export const needsToken = () => isNeeded || Boolean(token());
+
+export function noteTokenNeeded() {
+  isNeeded = true;
+  dispatchEvent(new Event("tokenneeded"));
+}
+
 /** Resolves when the user next sets or forgets a token. */
 export const tokenChange = () =>
   new Promise((resolve) => addEventListener("tokenchange", resolve, { once: true }));
@@ -53,10 +63,22 @@ export function setUpSettings() {
     event.preventDefault();
     setToken(byId("token-text").value.trim());
   };
-  byId("token-forget").onclick = () => {
+  const otherTabs = new BroadcastChannel(TOKEN);
+  function forget() {
     setToken("");
+    history.replaceState(null, "");
     location.reload(); // what the token gave access to leaves the screen too
+  }
+  otherTabs.onmessage = forget;
+  byId("token-forget").onclick = () => {
+    forget();
+    otherTabs.postMessage("forget");
   };
+  addEventListener("storage", ({ key, newValue }) => {
+    if (key !== TOKEN || !newValue) return;
+    byId("token-dialog").close();
+    dispatchEvent(new Event("tokenchange"));
+  });
   byId("token-close").onclick = () => byId("token-dialog").close();
   byId("theme").value = document.documentElement.dataset.theme ?? "";
   byId("theme").onchange = ({ target }) => {

@@ -1,9 +1,7 @@
-// What the list and a job's page both show of a job: its state, its progress and its buttons.
+// What the list and a job's page both show of a job: its state and its progress.
 
-import { call } from "./api.js";
 import { el } from "./dom.js";
 import * as format from "./format.js";
-import { announce, showRefusal } from "./notices.js";
 
 export const STATES = ["queued", "running", "succeeded", "failed", "cancelled"];
 
@@ -15,17 +13,22 @@ export function stateBadge(job) {
   return el("span", { class: `badge ${job.state}` }, text);
 }
 
-export function elapsed(job) {
-  const end = job.finished_at ? new Date(job.finished_at) : Date.now();
-  return job.started_at && format.duration((end - new Date(job.started_at)) / 1000);
-}
+export const dryRunBadge = (job) =>
+  job.request.dry_run === true && [" ", el("span", { class: "badge" }, "dry run")];
 
-export function locations({ source, destination }) {
-  const [first, ...others] = [source].flat();
+/** By the daemon's clock, and without the time between attempts. */
+export const elapsed = (job) => job.started_at && format.duration(job.seconds_running);
+
+/** A job that was set back to the queue still has what it has done. */
+export const hasProgress = (job) =>
+  job.state === "running" || (job.state === "queued" && job.progress.phase !== "queued");
+
+export function locations({ source, destination }, shown = (path) => path) {
+  const [first = "", ...others] = [source].flat();
   const more = others.length > 0 && el("span", { class: "muted" }, ` and ${others.length} more`);
   return [
-    el("div", { class: "path" }, first, more),
-    destination && el("div", { class: "path muted" }, "→ ", destination),
+    el("div", { class: "path", title: first }, shown(first), more),
+    destination && el("div", { class: "path muted", title: destination }, "→ ", shown(destination)),
   ];
 }
 
@@ -35,9 +38,11 @@ export function progressBar(job) {
   const isMeasured = total > 0 && !(unit === "tasks" && total === 1);
   const doneText = unit === "bytes" ? format.bytes(done) : format.compact(done);
   const speed = [
-    rate > 0 && format.rate(rate, unit),
+    rate > 0 ? format.rate(rate, unit) : done > 0 && done < total && "No progress at the moment",
     eta !== null && `${format.duration(Math.max(eta, 1))} left`,
   ];
+  const isWaiting = job.state === "queued";
+  const pace = isWaiting ? "Waiting to resume" : isMeasured && speed.filter(Boolean).join(" · ");
   return el(
     "div",
     { class: "progress" },
@@ -54,37 +59,9 @@ export function progressBar(job) {
     ),
     el("progress", {
       max: 1,
-      value: isMeasured && share,
+      value: (isMeasured || isWaiting) && share,
       "aria-label": `${jobName(job)}: ${phase}`,
     }),
-    el("div", { class: "muted" }, isMeasured && speed.filter(Boolean).join(" · ")),
+    el("div", { class: "muted" }, pace),
   );
 }
-
-const ACTIONS = {
-  Cancel: { method: "POST", path: "/cancel", warning: "What it has written will be removed." },
-  Retry: { method: "POST", path: "/retry" },
-  Delete: { method: "DELETE", path: "", warning: "Its record goes; its output stays." },
-};
-
-export function actionButton(verb, job, onDone) {
-  const { method, path, warning } = ACTIONS[verb];
-  const name = `${verb} ${jobName(job)}`;
-  async function onclick({ detail: clicks }) {
-    // The second half of a double click may land on the button that has replaced this one.
-    if (clicks > 1 || (warning && !confirm(`${name}? ${warning}`))) return;
-    showRefusal(null);
-    try {
-      await call(method, `v1/jobs/${job.id}${path}`);
-    } catch (error) {
-      showRefusal(`${verb} failed. ${error.message}`);
-      return;
-    }
-    announce(`${name}: done`);
-    onDone();
-  }
-  return el("button", { type: "button", "aria-label": name, onclick }, verb);
-}
-
-export const cancelOrRetry = (job, onDone) =>
-  job.state !== "succeeded" && actionButton(isActive(job) ? "Cancel" : "Retry", job, onDone);
