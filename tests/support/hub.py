@@ -17,7 +17,7 @@ TOKEN = "hf_dummy"
 LARGE_BYTES = 1000
 """A file of this size is kept in LFS, and served by another host."""
 _PAGE = 3
-_TREE = re.compile(r"/api/(?:models/)?(.+?)/tree/([^/]+)/?(.*)")
+_TREE = re.compile(r"/api/(?:models/)?(.+?)/(?:tree|revision)/([^/]+)/?(.*)")
 _FILE = re.compile(r"/(api/resolve-cache/)?(.+?)/resolve/([^/]+)/(.+)")
 
 
@@ -75,6 +75,10 @@ class Hub:
             return _error(404, "RepoNotFound") if is_known else Answer(401)
         if not (commit := self._revisions[repository].get(revision)):
             return _error(404, "RevisionNotFound")
+        if tree and path.startswith("/revision/", tree.end(1)):
+            siblings = [{"rfilename": name} for name in self._commits[commit]]
+            about = {"id": repository, "sha": commit, "siblings": siblings}
+            return Answer(200, json.dumps(about).encode())
         if tree:
             return self._tree(request, self._commits[commit], name)
         if repository in self.gated and not is_known:
