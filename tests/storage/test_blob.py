@@ -12,6 +12,7 @@ from shardmill_workers.errors import StorageError
 from shardmill_workers.sizes import GIB, MIB
 from shardmill_workers.storage import blob
 from shardmill_workers.storage.blob_writer import MOST_PARTS, part_bytes_for
+from shardmill_workers.storage.request_slots import LEAST_REQUESTS, MOST_REQUESTS, requests_for
 from tests.support import services
 from tests.support.files import read_tree, write_tree
 from tests.support.jobs import in_loop, until
@@ -176,6 +177,17 @@ def test_a_key_with_a_control_character_is_named(s3_service, s3_url):
     for use in (storage.stat(odd), storage.walk(odd), storage.delete([odd])):
         with pytest.raises(StorageError, match=r"out\\x01': a key cannot hold such characters"):
             asyncio.run(use)
+
+
+def test_more_requests_are_in_flight_to_a_distant_store(s3_service, s3_url):
+    write_tree(s3_url, {"file": LARGE[:300]})
+    file = asyncio.run(storage.stat(f"{s3_url}/file"))
+    distant = proxy(s3_service.port, latency=0.2)
+    with distant as running, services.environment(s3_service.variables(running.port)):
+        ranges = [storage.ByteRange(file, offset, 1) for offset in range(file.size)]
+        assert b"".join(asyncio.run(storage.read_ranges(ranges))) == LARGE[:300]
+    assert LEAST_REQUESTS < running.most_in_flight <= MOST_REQUESTS
+    assert requests_for(0.002) == LEAST_REQUESTS
 
 
 def test_parts_are_within_s3s_limits_for_any_size():

@@ -17,13 +17,13 @@ from shardmill_workers.storage.blob_errors import (
     explain,
 )
 from shardmill_workers.storage.network import MissingObjectError, UnreachableError, timeout_seconds
+from shardmill_workers.storage.request_slots import RequestSlots
 from shardmill_workers.storage.s3_access import S3Access
 from shardmill_workers.storage.scope import count_traffic
 
 T = TypeVar("T")
 Request = Callable[[Client], Awaitable[T]]
 
-MOST_REQUESTS = 32
 _READS = ("read", "list")
 
 
@@ -34,7 +34,7 @@ class Connection:
         self._s3: S3Access | None = None
         self._lock = threading.Lock()
         self._clients: dict[tuple[int, bool], Client] = {}
-        self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+        self._slots = RequestSlots()
         self._has_answered = False
         self._signs_reads = True
 
@@ -47,7 +47,7 @@ class Connection:
         """
 
         async def attempt() -> T:
-            async with self._request_slots():
+            async with self._slots.one():
                 return await self.send(action, location, request, body_bytes)
 
         return await retried(attempt, 2 * self.timeout)
@@ -140,11 +140,3 @@ class Connection:
             return setup()
         except StorageError as error:
             raise type(error)(f"cannot use {self._scheme}://{self._bucket}: {error}") from None
-
-    def _request_slots(self) -> asyncio.Semaphore:
-        loop = asyncio.get_running_loop()
-        if (slots := self._slots.get(loop)) is None:
-            living = {key: old for key, old in list(self._slots.items()) if not key.is_closed()}
-            slots = asyncio.Semaphore(MOST_REQUESTS)
-            self._slots = {**living, loop: slots}
-        return slots
