@@ -110,6 +110,12 @@ def test_a_mirror_that_ignores_ranges_is_named(hub):
         asyncio.run(storage.read(file, 5, 10))
 
 
+def test_a_mirror_may_have_etags_of_its_own(hub):
+    headers = {"ETag": '"its own"', "X-Repo-Commit": hub.push("team/model", {"a": b"data"})}
+    hub.intercept = lambda request: request.method == "HEAD" and Answer(200, b"data", headers)
+    assert read_tree(MODEL) == {"a": b"data"}
+
+
 def test_a_busy_hub_is_asked_again(hub):
     statuses = [429, None, 503, None, None, 502]
     hub.intercept = lambda _: statuses and (status := statuses.pop()) and Answer(status)

@@ -9,12 +9,10 @@ from shardmill_workers.errors import PassingStorageError, StorageError
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.base import ByteRange, FileInfo, Listing, Store, Traits
-from shardmill_workers.storage.hub_client import HubClient, Place, RefusedError
+from shardmill_workers.storage.hub_client import MOST_REQUESTS, HubClient, Place, RefusedError
 from shardmill_workers.storage.network import MissingObjectError, changed, cut_short
 from shardmill_workers.storage.scope import count_traffic
 from shardmill_workers.storage.writable import read_only
-
-_MOST_REQUESTS = 8
 
 
 class HubStore(Store):
@@ -79,7 +77,7 @@ class HubStore(Store):
         return listing
 
     async def read_ranges(self, ranges: Sequence[ByteRange]) -> list[memoryview]:
-        return await map_bounded(self._read, ranges, _MOST_REQUESTS)
+        return await map_bounded(self._read, ranges, MOST_REQUESTS)
 
     async def _read(self, part: ByteRange) -> memoryview:
         file, failure = part.file, f"cannot read {part.file.location}"
@@ -92,7 +90,11 @@ class HubStore(Store):
             with suppress(RefusedError, MissingObjectError):  # a signed address expires
                 return await self._client.ask(failure, lambda: self._fetch(part, known))
         now, pinned = await self._locate(file.location)
-        if now != file:
+        # A mirror's ETags need not be the hashes that it lists.
+        if (
+            now != file
+            and file not in (await self.list_folder(locations.parent(file.location))).files
+        ):
             raise changed(file.location)
         return await self._client.ask(failure, lambda: self._fetch(part, pinned))
 

@@ -7,6 +7,7 @@ since its listings wait for ever.
 import asyncio
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
@@ -25,6 +26,7 @@ from shardmill_workers.storage.scope import count_traffic
 
 T = TypeVar("T")
 
+MOST_REQUESTS = 16
 _URL = re.compile(
     r"hf://(?:(?P<kind>model|dataset|space)s/)?+(?P<name>\w[\w.-]*/\w[\w.-]*)"
     r"(?:@(?P<revision>refs/(?:convert/[^/]+|pr/\d+)|[^/]+))?(?:/(?P<path>.*))?",
@@ -90,6 +92,7 @@ class HubClient:
         # A compressed answer would have neither the file's length nor its ranges.
         self._http = httpx.Client(timeout=self.timeout, headers={"Accept-Encoding": "identity"})
         self._has_answered = False
+        self._threads = ThreadPoolExecutor(MOST_REQUESTS)  # the loop's own are few, and write files
 
     async def ask(self, failure: str, request: Callable[[], T]) -> T:
         if constants.HF_HUB_OFFLINE:
@@ -98,7 +101,7 @@ class HubClient:
         async def attempt() -> T:
             count_traffic()
             try:
-                return await asyncio.to_thread(request)
+                return await asyncio.get_running_loop().run_in_executor(self._threads, request)
             except httpx.HTTPStatusError as error:
                 answer = error.response
                 code = answer.headers.get("x-error-code")
