@@ -2,8 +2,10 @@ import itertools
 import json
 from pathlib import Path
 
+import nltk.data
 import pytest
 from huggingface_hub import snapshot_download
+from nltk.tokenize.punkt import PunktParameters, save_punkt_params
 from tokenizers import Tokenizer, decoders, models
 
 from shardmill_workers.corpus import joining, runs, shards, sizing
@@ -36,6 +38,17 @@ def hub_folder():
             pytest.skip(f"{name} cannot be downloaded: {error}")
 
     return download
+
+
+@pytest.fixture
+def nltk_data(tmp_path, monkeypatch):
+    """NLTK's only folder, with a small English model."""
+    monkeypatch.setattr(nltk.data, "path", [str(tmp_path / "nltk_data")])
+    parameters, folder = PunktParameters(), tmp_path / "nltk_data/tokenizers/punkt_tab/english"
+    parameters.abbrev_types = {"dr"}
+    folder.mkdir(parents=True)
+    save_punkt_params(parameters, str(folder))
+    return tmp_path / "nltk_data"
 
 
 @pytest.fixture

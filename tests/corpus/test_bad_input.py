@@ -1,13 +1,15 @@
 """Bad input names its file and line, and nothing is published."""
 
+import bz2
 import gzip
 import json
+import lzma
 import re
 
 import pytest
 
-from shardmill_workers.corpus.reading import decoding
-from shardmill_workers.corpus.reading.decoding import zstd
+from shardmill_workers.corpus.reading import compression
+from shardmill_workers.corpus.reading.compression import zstd
 from shardmill_workers.corpus.reading.records import LARGEST_RECORD
 from shardmill_workers.errors import ShardmillError, UsageError
 from tests.corpus.samples import json_lines, read_texts, texts
@@ -19,7 +21,7 @@ BAD_LINES = {
     "there is no key 'text' (found: 'content')": b'{"content": "x"}',
     "is a number, not text": b'{"text": 7}',
     "is null, not text": b'{"text": null}',
-    "is a list, not text": b'{"text": ["a"]}',
+    "is a list, not text": b'{"text": ["a", 1]}',
     "not a JSON object": b'"text"',
     "lone surrogate (U+D83D)": rb'{"text": "cut \ud83d"}',
     "not valid UTF-8": b'{"text": "caf\xe9"}',
@@ -104,10 +106,16 @@ def test_no_document_is_taken_from_a_member_that_fails_its_checksum(mill, count)
     assert result["dropped"]["examples"][0].startswith(f"{path}, line 2: the gzip data is damaged")
 
 
+@pytest.mark.parametrize("codec", [gzip, bz2, lzma, zstd], ids=["gzip", "bzip2", "xz", "zstd"])
+def test_a_later_member_that_is_damaged_from_its_first_byte_is_caught(mill, codec):
+    first, second = (codec.compress(json_lines([text])) for text in ("first", "second"))
+    assert "data is damaged" in refusal(mill, mill.file(first + b"?" + second[1:]))
+
+
 def test_stopping_far_from_a_checksum_is_told(mill, monkeypatch):
     path = mill.file(gzip.compress(json_lines(texts(9000)), 1))
     assert mill.run(path, count=3)["warnings"] == []
-    monkeypatch.setattr(decoding, "_MOST_BYTES_TO_A_CHECKSUM", 1000)
+    monkeypatch.setattr(compression, "_MOST_BYTES_TO_A_CHECKSUM", 1000)
     (warning,) = mill.run(path, count=3)["warnings"]
     assert re.search(f"before the checksum .* {path}", warning)
 
@@ -144,12 +152,21 @@ def test_skipping_every_record_is_an_error_that_says_why(mill):
     [
         ("a.zip", b"PK\x03\x04....", "zip archive"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        ("a.csv", b"id,text\n1,hello\n", "it is named .csv"),
+        ("a.parquet", b"id,body\n1,hello\n", "it is named .parquet"),
+        ("crawl.gz", gzip.compress(b"WARC/1.0\r\nWARC-Type: response\r\n", mtime=0), "WARC"),
+        ("page", b"<!DOCTYPE html>\n<html>\n<p>A mill.</p>\n</html>", "HTML or XML"),
+        ("wiki_00", b'<doc id="1">\nA mill.\n</doc>\n', "HTML or XML"),
+        ("v1.txt", b"https://example.org/part-0.jsonl\n", "list of URLs"),
+        ("a.txt", "A mill.\n".encode("utf-32"), "--encoding"),
+        ("a.txt", "\u043c\u0435\u043b\u044c \u0438 ".encode("utf-16-le") * 9, "--encoding"),
+        ("a.txt", b"caf\xe9\n", "--encoding"),
+        ("a.txt", b"A mill.\n" * 9000 + bytes(99), "line 9001: it is full of NUL"),
         ("a.dat", b"\x01\x02\x03\x04\x00\x00", "NUL bytes"),
         ("a.dat", b'[1, "one"]\n[2, "two"]\n', "lists or Python dicts"),
         ("a.dat", b"{'text': 'one'}\n{'text': 'two'}\n", "lists or Python dicts"),
         ("a.jsonl.1", b"one\n", "broken JSON"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_other_kinds_of_file_are_not_tokenized_as_text(mill, name, content, reason):
     assert reason in refusal(mill, mill.file(content, name))
@@ -177,6 +194,9 @@ def test_an_output_is_replaced_only_when_asked_and_only_by_a_whole_one(mill):
         {"shard_size": "large"},
         {"destination": "folder/"},
         {"tokenizer": None},
+        {"encoding": "hex"},
+        {"holdout": "valid=0.6,test=0.4"},
+        {"holdout": "../a=0.1"},
     ],
     ids=str,
 )

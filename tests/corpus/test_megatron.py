@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from tests.corpus.samples import shuffled, texts
 
@@ -21,11 +21,15 @@ CASES = {  # the engine that runs, the dtype, the end token and its flag
 
 
 @pytest.mark.skipif(find_spec("megatron") is None, reason="megatron-core is not installed")
-def test_megatron_reads_the_ids_of_tokenizers_and_would_write_the_same_bytes(mill, hub_folder):
+def test_megatron_reads_the_ids_of_tokenizers_and_would_write_the_same_bytes(
+    mill, hub_folder, nltk_data
+):
     source, prefixes, expected = mill.file(TEXTS), [], []
     for name, (engine, dtype, end, flag) in CASES.items():
-        tokenizer = Tokenizer.from_file(str(hub_folder(name) / "tokenizer.json"))
-        rows = [[*tokenizer.encode(text).ids, end] for text in shuffled(TEXTS, 7)]
+        hub_folder(name)
+        rows = AutoTokenizer.from_pretrained(name)(shuffled(TEXTS, 7), verbose=False).input_ids
+        if engine == "fastokens":  # the others end each text themselves
+            rows = [[*ids, end] for ids in rows]
         assert (max(map(max, rows)) > 65_535) == (dtype == "int32")
         result = mill.run(
             source, tokenizer=name, append_eod=True, eod_token=flag, shuffle=True, seed=7

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardmill_workers.corpus import sizing
-from shardmill_workers.corpus.reading.decoding import zstd
+from shardmill_workers.corpus.reading.compression import Unpacker, zstd
 from shardmill_workers.errors import ShardmillError
 from tests.corpus.samples import json_lines, read_texts, texts
 
@@ -45,7 +45,6 @@ FILES = {
     "blank-lines.jsonl": b"\n" + LINES.replace(b"\n", b"\n \t\n\n"),
     "no-final-newline.jsonl": LINES[:-1],
     "utf-16.jsonl": LINES.decode().replace("\n", "\r\n").encode("utf-16"),
-    "utf-16-be-without-bom.jsonl": LINES.decode().encode("utf-16-be"),
     "nan.jsonl": LINES.replace(b'{"id"', b'{"score": NaN, "id"'),
     "UPPER.JSONL.GZ": gzip.compress(LINES),
     "members.jsonl.gz": b"".join(map(gzip.compress, THIRDS)),
@@ -74,6 +73,37 @@ def test_a_file_gives_its_documents_however_it_was_saved(mill, request, name):
     assert mill.texts(path) == TEXTS
     request.getfixturevalue("tiny_tasks")
     assert mill.texts(path) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("saved", "named"),
+    [
+        *[(name, name) for name in ("cp1252", "utf-16-be", "utf-32", "utf-32-be")],
+        ("utf-8-sig", "cp1252"),
+        ("utf-16-le", "utf-16"),
+    ],
+)
+def test_a_named_encoding_counts_unless_a_mark_says_otherwise(mill, tiny_tasks, saved, named):
+    lines = [f"tr\xe8s bien \u2013 {number}" for number in range(200)]
+    assert mill.texts(mill.file("\n".join(lines).encode(saved), "a.txt"), encoding=named) == lines
+
+
+@pytest.mark.parametrize("input_format", ["auto", "text"])
+def test_utf8_with_a_nul_is_not_read_as_utf16(mill, input_format):
+    lines = ["A\0 stray byte.", "<s> Plain text."]
+    path = mill.file("\n".join(lines).encode(), "a.txt")
+    assert mill.texts(path, input_format=input_format) == lines
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 11, 64])
+def test_gzip_members_with_names_are_read_wherever_the_blocks_end(size):
+    with gzip.GzipFile("a-long-name.jsonl", "wb", fileobj=(named := io.BytesIO())) as file:
+        file.write(LINES)
+    # The first member fills the head, which is taken whole.
+    start = random.Random(0).randbytes(70_000)
+    first, rest = gzip.compress(start), named.getvalue() * 2 + bytes(5) + gzip.compress(b"end")
+    blocks = [first, *(rest[at : at + size] for at in range(0, len(rest), size))]
+    assert b"".join(Unpacker().unpacked(iter(blocks))[1]) == start + LINES * 2 + b"end"
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -2,7 +2,6 @@
 
 import time
 
-import nltk.data
 import pytest
 from nltk.tokenize.punkt import (
     PunktParameters,
@@ -17,10 +16,7 @@ from tests.corpus.samples import read_documents, shuffled
 STORY = "Dr. Mill paid 3.50 for it.  Was it good?\n\nIt was!\n"
 
 
-@pytest.fixture(autouse=True)
-def nltk_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(nltk.data, "path", [str(tmp_path / "nltk_data")])
-    return tmp_path / "nltk_data"
+pytestmark = pytest.mark.usefixtures("nltk_data")
 
 
 def sentences(result):
@@ -36,8 +32,7 @@ def test_each_sentence_is_a_sequence_and_the_last_has_the_end_token(mill):
     ]
     assert result["prefix"].endswith("_text_sentence")
     assert result["dropped"]["empty"] == 1
-    assert result["tokenizer"]["sentence_model"] == "built-in/english"
-    assert "punkt_tab" in result["warnings"][0]
+    assert result["tokenizer"]["sentence_model"] == "punkt_tab/english"
 
 
 def test_keep_newlines_loses_no_character(mill):
@@ -56,7 +51,7 @@ def test_a_shuffle_keeps_each_documents_sentences_together(mill, tiny_tasks):
 
 def test_an_installed_model_splits_as_nltk_does(mill, nltk_data):
     text = "Das ist z.b. Mehl. Dr. Korn mahlt."
-    with pytest.raises(ShardmillError, match="no sentence model for german"):
+    with pytest.raises(ShardmillError, match=r"no sentence model for german.*nltk\.downloader"):
         mill.run(mill.file([text]), split_sentences=True, lang="german")
     parameters, folder = PunktParameters(), nltk_data / "tokenizers/punkt_tab/german"
     parameters.abbrev_types = {"z.b"}

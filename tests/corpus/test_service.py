@@ -54,7 +54,7 @@ def test_over_http_from_minio_to_minio(minio_url, byte_tokenizer, tmp_path):
         assert reply.is_client_error
         assert "tokenizer" in reply.text
     names = download(f"{minio_url}/out", tmp_path / "out")
-    assert names == ["c_text_document.bin", "c_text_document.idx"]
+    assert names == [f"c_text_document.{end}" for end in ("bin", "idx", "record.json")]
     expected = [[*text.encode(), 256] for text in shuffled(documents, 11)]
     assert read_rows(tmp_path / "out/c_text_document") == expected
 

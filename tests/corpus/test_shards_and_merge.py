@@ -74,7 +74,7 @@ def test_shards_are_full_and_open_as_one_dataset(mill, tiny_tasks, shuffle):
 
 def test_overwriting_leaves_no_shard_or_pair_of_the_old_output(mill):
     source, prefix = mill.file(texts(50)), mill.folder / "out/c"
-    for shard_size, files in [("2kB", None), ("1GB", 3), (None, 2), ("1GB", 3)]:
+    for shard_size, files in [("2kB", None), ("1GB", 4), (None, 3), ("1GB", 4)]:
         mill.run(source, destination=prefix, shard_size=shard_size, overwrite=True)
         assert files in (None, len(list(prefix.parent.iterdir())))
 

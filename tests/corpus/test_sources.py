@@ -47,3 +47,49 @@ def test_what_a_link_names_again_is_read_once_and_in_its_own_place(mill, source)
     result = mill.run(mill.folder / source)
     assert read_texts(result["prefix"]) == ["b", "c", "d/e"]
     assert "in/a.jsonl" in result["warnings"][0]
+
+
+def folder_of(mill, names):
+    for name in names:
+        mill.file(name.encode() if name.endswith((".txt", ".py")) else [name], f"in/{name}")
+    return mill.folder / "in"
+
+
+@pytest.mark.parametrize("ending", ["", "/**/*.json*"])
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("data/train-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl"),
+        ("train/00.jsonl", "test.jsonl"),
+        ("en/c4-train.00000-of-01024.json", "en/c4-test.00000-of-00008.json"),
+        ("split=train/part-0.jsonl", "split=test/part-0.jsonl"),
+    ],
+)
+def test_the_splits_of_a_downloaded_dataset_are_kept_apart(mill, train, test, ending):
+    source = f"{folder_of(mill, [train, test, 'loader.py'])}{ending}"
+    result = mill.run(source)
+    assert read_texts(result["prefix"]) == [train] and test in str(result["warnings"])
+    assert mill.texts(source, split="test") == [test]
+    assert sorted(mill.texts(source, split="all")) == sorted([train, test])
+    with pytest.raises(ShardmillError, match="no validation split"):
+        mill.run(source, split="validation")
+
+
+def test_held_out_files_among_unmarked_ones_need_a_choice(mill):
+    folder = folder_of(mill, ["00.jsonl", "val.jsonl"])
+    with pytest.raises(ShardmillError, match=r"val\.jsonl. Pass --split train"):
+        mill.run(folder)
+    assert mill.texts(folder, split="train") == ["00.jsonl"]
+    assert mill.texts(folder / "val*") == ["val.jsonl"]
+
+
+def test_a_title_with_the_word_test_is_no_split(mill):
+    names = ["a-test-of-time.txt", "contest.txt", "mill.txt"]
+    assert mill.texts(folder_of(mill, [*names, "loader.py"])) == names
+
+
+def test_text_beside_records_needs_a_choice_and_code_can_be_a_corpus(mill):
+    folder = folder_of(mill, ["data/0.jsonl", "urls/v1.txt", "code/a.py"])
+    with pytest.raises(ShardmillError, match=r"may be no data: .*urls/v1\.txt"):
+        mill.run(folder)
+    assert mill.texts(folder / "code", text_unit="file") == ["code/a.py"]

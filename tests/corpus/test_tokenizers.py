@@ -18,7 +18,7 @@ from tokenizers import (
     trainers,
 )
 
-from shardmill_workers.corpus.tokenizing import probing, shortcuts, word_cache
+from shardmill_workers.corpus.tokenizing import fast_engines, probing, word_cache
 from shardmill_workers.corpus.tokenizing.reference import Reference
 from shardmill_workers.corpus.tokenizing.spec import load_spec
 from shardmill_workers.errors import ShardmillError
@@ -89,12 +89,12 @@ def test_the_files_truncation_padding_and_dropout_are_ignored(mill, engine):
 
 
 def test_an_engine_that_differs_on_the_corpus_leaves_no_trace(mill, monkeypatch, tiny_tasks):
-    encode = shortcuts.Fastokens.encode
+    encode = fast_engines.Fastokens.encode
 
     def wrong_on_one_word(self, batch):
         return encode(self, [text.replace("quern", "stone") for text in batch])
 
-    monkeypatch.setattr(shortcuts.Fastokens, "encode", wrong_on_one_word)
+    monkeypatch.setattr(fast_engines.Fastokens, "encode", wrong_on_one_word)
     tokenizer, documents = trained(), [*TEXTS[:40], *["a quern"] * 40]
     path = saved(mill, tokenizer)
     assert mill.run(mill.file(TEXTS[:40]), tokenizer=path)["tokenizer"]["engine"] == "fastokens"
@@ -185,21 +185,21 @@ def test_megatrons_bert_vocabulary_gives_berts_ids_without_cls_and_sep(mill, hub
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        ("openai-community/gpt2", shortcuts.Fastokens),
-        ("HuggingFaceTB/SmolLM2-135M", shortcuts.Fastokens),
+        ("openai-community/gpt2", fast_engines.Fastokens),
+        ("HuggingFaceTB/SmolLM2-135M", fast_engines.Fastokens),
         ("google-bert/bert-base-uncased", word_cache.WordCache),
         ("FacebookAI/xlm-roberta-base", word_cache.WordCache),
     ],
 )
-def test_a_shortcut_agrees_on_random_unicode(mill, hub_folder, monkeypatch, name, kind):
+def test_a_fast_engine_agrees_on_random_unicode(mill, hub_folder, monkeypatch, name, kind):
     monkeypatch.setattr(word_cache, "_REMEMBERED_BYTES", 100_000)
-    shortcut, chance = shortcut_for(mill, hub_folder(name)), random.Random(1)
-    assert type(shortcut) is kind
+    fast, chance = fast_engine_for(mill, hub_folder(name)), random.Random(1)
+    assert type(fast) is kind
     blocks = [(0, 0x100), (0x300, 0x370), (0x600, 0x610), (0x2000, 0x2070), (0xFDF0, 0xFF80)]
     parts = [chr(code) for block in blocks for code in range(*block)]
     parts += [" "] * 300 + ["<mask>", "[SEP]", "<|endoftext|>", "\u0340\u0301", "word"] * 10
     for _ in range(10):
-        shortcut.require_agreement(["".join(chance.choices(parts, k=9)) for _ in range(500)])
+        fast.require_agreement(["".join(chance.choices(parts, k=9)) for _ in range(500)])
 
 
 @pytest.mark.parametrize(
@@ -232,9 +232,9 @@ def test_what_regex_engines_dispute_is_split_as_tokenizers_splits_it(mill, patte
     assert (result["tokenizer"]["engine"], result["warnings"]) == (engine, [])
 
 
-def shortcut_for(mill, tokenizer):
+def fast_engine_for(mill, tokenizer):
     spec = asyncio.run(load_spec(mill.request("unused", tokenizer=tokenizer), []))
-    return probing.find_shortcut(Reference(spec))
+    return probing.find_fast_engine(Reference(spec))
 
 
 @pytest.mark.parametrize("marks", ["^", "~.", ""])
@@ -243,10 +243,10 @@ def test_words_that_hold_or_become_the_mark_between_words_keep_their_ids(mill, m
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
     tokenizer.normalizer = normalizers.NFKC()
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    shortcut, chance = shortcut_for(mill, saved(mill, tokenizer)), random.Random(2)
-    assert isinstance(shortcut, word_cache.WordCache)
+    fast, chance = fast_engine_for(mill, saved(mill, tokenizer)), random.Random(2)
+    assert isinstance(fast, word_cache.WordCache)
     documents = ["".join(chance.choices("aabb   ^~.\uff3e\uff5e", k=30)) for _ in range(300)]
-    ids, sizes = shortcut.encode(documents)
+    ids, sizes = fast.encode(documents)
     found = [row.tolist() for row in np.split(ids, np.cumsum(sizes)[:-1])]
     assert found == ids_of(tokenizer, documents)
 
@@ -257,7 +257,7 @@ def test_words_are_not_cached_where_a_tokenizer_looks_across_a_space(mill):
         tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
         tokenizer.normalizer = normalizer or normalizers.NFC()
         tokenizer.add_tokens(list(added))
-        return shortcut_for(mill, saved(mill, tokenizer))
+        return fast_engine_for(mill, saved(mill, tokenizer))
 
     assert isinstance(words(added=["York"]), word_cache.WordCache)
     assert words(added=["New York", "York"]) is None

@@ -104,7 +104,12 @@ def command(
     ] = "auto",
     text_unit: Annotated[TextUnit, _option(_INPUT, "One document of plain text.")] = "line",
     split: Annotated[
-        str | None, _option(_INPUT, "Of a saved Hugging Face dataset.", show_default="train")
+        str | None, _option(_INPUT, "Of a downloaded dataset, or `all`.", show_default="train")
+    ] = None,
+    encoding: Annotated[str, _option(_INPUT, "Of text without a byte order mark.")] = "utf-8",
+    holdout: Annotated[
+        str | None,
+        _option(_DOCUMENTS, "Set shares aside, as in valid=0.01,test=0.01.", metavar="NAME=SHARE"),
     ] = None,
     skip_bad: Annotated[
         bool, _option(_INPUT, "Count and report bad records instead of failing.", "--skip-bad")
@@ -127,6 +132,9 @@ def command(
     megatron_tokenizer: Annotated[
         str | None, typer.Option("--tokenizer-model", "--tokenizer-name-or-path", hidden=True)
     ] = None,
+    megatron_no_special: Annotated[
+        bool, typer.Option("--tokenizer-hf-no-include-special-tokens", hidden=True)
+    ] = False,
     vocab: Annotated[str | None, typer.Option(hidden=True)] = None,
     # Megatron's options that change nothing here, so that its command lines run as they are.
     dataset_impl: Annotated[Literal["mmap"], typer.Option(hidden=True)] = "mmap",
@@ -157,11 +165,13 @@ def command(
         vocab_file=vocab_file or vocab,
         merge_file=merge_file,
         tokenizer_engine=tokenizer_engine,
-        no_special_tokens=no_special_tokens,
+        no_special_tokens=no_special_tokens or megatron_no_special,
         json_keys=tuple(key for keys in json_keys or ["text"] for key in keys.split(",")),
         input_format=input_format,
         text_unit=text_unit,
         split=split,
+        encoding=encoding,
+        holdout=holdout,
         append_eod=append_eod,
         eod_token=eod_token,
         eod_id=eod_id,

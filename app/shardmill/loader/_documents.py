@@ -23,8 +23,7 @@ class DocumentStarts:
     def __init__(self, pairs: Sequence[Pair], files: Files) -> None:
         self._files, self._pairs = files, pairs
         self._indexes = files.add([pair.index for pair in pairs])
-        # An index that marks no documents has one for each sequence.
-        self._firsts = np.cumsum([0, *(pair.documents or pair.sequences for pair in pairs)])
+        self._firsts = np.cumsum([0, *(pair.texts for pair in pairs)])
         self._edges = np.cumsum([0, *(pair.tokens for pair in pairs)])
         layouts = [
             (p.documents, p.sequences, p.width, p.layout.offset_at(0), p.layout.boundary_at(0))
@@ -50,6 +49,13 @@ class DocumentStarts:
         steps = np.append(found[1:], len(starts) * length) - found
         self._require(steps >= 0, documents)
         return np.asarray(found[steps > 0])
+
+    def span(self, document: int) -> tuple[int, int]:
+        """Its first token, and the one after its last."""
+        documents = np.arange(document, min(document + 2, self._total))
+        start, stop = map(int, np.append(self._read(documents), self._edges[-1])[:2])
+        self._require(np.array([start <= stop]), documents)
+        return start, stop
 
     def _before(self, tokens: Numbers) -> Numbers:
         """For each token, the last document that starts before it, rounded down to `_NEAR`."""

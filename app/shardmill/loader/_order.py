@@ -9,12 +9,12 @@ from shardmill.loader._curriculum import Ranking
 from shardmill.loader._mixture import Mixture
 from shardmill.loader._shuffle import Numbers, digest, shuffled
 from shardmill.loader._stages import Draws
-from shardmill_workers.formats.indexed import IndexedDataset
+from shardmill_workers.formats.indexed import StoredDataset
 
 
 @dataclass(frozen=True)
 class Source:
-    dataset: IndexedDataset
+    dataset: StoredDataset
     windows: int
     weight: int
     identity: str

@@ -16,7 +16,7 @@ from shardmill.loader._order import Source
 from shardmill.loader._shuffle import digest
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.errors import DamagedFileError, ShardmillError
-from shardmill_workers.formats.indexed import IndexedDataset, open_dataset
+from shardmill_workers.formats.indexed import StoredDataset, open_dataset, require_one_tokenizer
 from shardmill_workers.storage import locations
 
 Location = str | os.PathLike[str]
@@ -34,6 +34,10 @@ def open_sources(
     """Sorted by content, so that the order in which they were named does not matter."""
     names, weights = _parse(data)
     opened = run_blocking(map_bounded(_open, names, _OPENED_AT_ONCE))
+    try:
+        require_one_tokenizer([dataset for dataset, _ in opened])
+    except ShardmillError as error:
+        raise SettingsError(str(error), "data") from None
     try:
         windows = [dataset.count_windows(seq_len) for dataset, _ in opened]
     except ShardmillError as error:
@@ -69,7 +73,7 @@ def finite_samples(sources: Sequence[Source], epochs: int) -> int:
     return whole_number("epochs", epochs, 1, (1 << 62) // windows) * windows
 
 
-async def _open(location: str) -> tuple[IndexedDataset, str]:
+async def _open(location: str) -> tuple[StoredDataset, str]:
     dataset = await open_dataset(location)
     return dataset, await dataset.fingerprint()
 
@@ -113,7 +117,7 @@ def _curricula(curriculum: Any) -> list[Curriculum]:
 
 
 def _require_analyzed(
-    analysis: Analysis, opened: list[tuple[IndexedDataset, str]], seq_len: int
+    analysis: Analysis, opened: list[tuple[StoredDataset, str]], seq_len: int
 ) -> None:
     for dataset, fingerprint in opened:
         if fingerprint == analysis.fingerprint:

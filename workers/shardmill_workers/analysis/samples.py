@@ -11,7 +11,7 @@ import numpy as np
 from shardmill_workers import storage
 from shardmill_workers.analysis.metrics import Arrays
 from shardmill_workers.concurrency import read_ahead
-from shardmill_workers.formats.indexed import IndexedDataset, Integers
+from shardmill_workers.formats.indexed import Integers, StoredDataset
 
 _READ_TOKENS = 1 << 21
 _INDEX_ENTRIES = 1 << 19
@@ -95,7 +95,7 @@ class Samples(ABC):
 @dataclass(frozen=True)
 class IndexedSamples(Samples):
     count: int
-    dataset: IndexedDataset
+    dataset: StoredDataset
     seq_len: int | None
 
     def task_count(self) -> int:

@@ -11,9 +11,13 @@ from dataclasses import dataclass
 import msgspec
 
 from shardmill_workers.corpus.reading.bridge import Bridge, Source
-from shardmill_workers.corpus.reading.decoding import Unpacker, zstd
+from shardmill_workers.corpus.reading.compression import Unpacker, zstd
 from shardmill_workers.corpus.reading.pieces import Piece, open_piece
-from shardmill_workers.corpus.reading.records import Batch, ReadOptions
+from shardmill_workers.corpus.reading.records import Batch, Column, ReadOptions
+from shardmill_workers.sizes import MIB
+
+LONG_RECORD = 4 * MIB
+"""From this size on, tokenizing a record may take more memory than all else."""
 
 _LENGTH = struct.Struct("<Q")
 _SPOOL_OPTIONS: dict[int, int] = {
@@ -29,18 +33,20 @@ class Chunk:
     documents: int
     size: int
     """The bytes of its text."""
+    long_records: tuple[str, ...] = ()
+    """Where each lies, for messages."""
 
 
-def pack_frame(columns: list[list[str]]) -> tuple[bytes, int]:
+def pack_frame(columns: list[Column]) -> tuple[bytes, int]:
     """Return a frame of a spool, and the size of its text."""
     plain = msgspec.msgpack.encode(columns)
     packed = zstd.compress(plain, options=_SPOOL_OPTIONS)
     return _LENGTH.pack(len(packed)) + packed, len(plain)
 
 
-def _unpack_frames(blocks: Iterator[bytes]) -> Iterator[Batch]:
+def read_spool(source: Source) -> Iterator[Batch]:
     waiting = bytearray()
-    for block in blocks:
+    for block in source.blocks(0, source.file.size):
         waiting += block
         while len(waiting) >= _LENGTH.size:
             end = _LENGTH.size + _LENGTH.unpack_from(waiting)[0]
@@ -56,4 +62,4 @@ def read_chunk(chunk: Chunk, options: ReadOptions, bridge: Bridge) -> Iterator[B
     piece, source = chunk.piece, Source(chunk.piece.file, bridge)
     if piece.is_lines:
         return open_piece(piece, source, options, Unpacker())[1]
-    return _unpack_frames(source.blocks(piece.start, piece.stop))
+    return read_spool(source)

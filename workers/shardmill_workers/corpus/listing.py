@@ -37,7 +37,7 @@ def refuse_broken(links: Iterable[str]) -> None:
         )
 
 
-def _may_be_folder(link: str) -> bool:
+def may_be_folder(link: str) -> bool:
     return not _FILE_NAME.fullmatch(locations.name(link))
 
 
@@ -73,7 +73,7 @@ async def expand_glob(pattern: str) -> Listing:
     first = next(at for at, part in enumerate(parts) if glob.has_magic(part))
     found = Listing([], ["/".join(parts[:first]) or "/"])
     for at, part in enumerate(parts[first:], first):
-        refuse_broken(filter(_may_be_folder, found.broken))
+        refuse_broken(filter(may_be_folder, found.broken))
         if part == "**":
             return await _match_at_any_depth(found.folders, parts[at + 1 :])
         listings = await map_bounded(storage.list_folder, found.folders, REQUESTS_AT_ONCE)
@@ -111,5 +111,5 @@ async def _match_at_any_depth(folders: list[str], rest: list[str]) -> Listing:
         files += [file for file in below.files if len(patterns) in used_up(file.location, folder)]
         broken += [link for link in below.broken if len(patterns) in used_up(link, folder)]
         entered = (link for link in below.broken if used_up(link, folder) - {len(patterns)})
-        refuse_broken(filter(_may_be_folder, entered))
+        refuse_broken(filter(may_be_folder, entered))
     return Listing(files, [], broken)

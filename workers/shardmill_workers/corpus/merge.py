@@ -7,13 +7,27 @@ from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
-from shardmill_workers.corpus.output import SUFFIXES, Output
+from shardmill_workers.corpus.listing import (
+    REQUESTS_AT_ONCE,
+    expand_glob,
+    is_hidden,
+    may_be_folder,
+    refuse_broken,
+    some_of,
+)
+from shardmill_workers.corpus.output import MOST_SOURCES_RECORDED, SUFFIXES, Output
+from shardmill_workers.corpus.replacing import refuse_last_part
 from shardmill_workers.corpus.request import MergeRequest
-from shardmill_workers.corpus.sources import REQUESTS_AT_ONCE, expand_glob, is_hidden, some_of
 from shardmill_workers.errors import DamagedFileError, StorageError, UnsupportedError
-from shardmill_workers.formats.indexed import IndexedDataset, Pair, open_dataset
+from shardmill_workers.formats.indexed import (
+    Pair,
+    StoredDataset,
+    open_dataset,
+    require_one_tokenizer,
+)
 from shardmill_workers.formats.indexed.layout import CODES
 from shardmill_workers.formats.indexed.pair import read_layout
+from shardmill_workers.formats.indexed.provenance import RECORD_SUFFIX, Provenance
 from shardmill_workers.pipeline.plan import Plan, Run, fingerprint
 from shardmill_workers.storage import locations
 
@@ -39,26 +53,32 @@ async def _expand(source: str) -> list[str]:
     for ending in endings:
         if await storage.stat(source + ending):
             return [source]
-    files = (await storage.list_folder(source)).files
-    if not files and glob.has_magic(source):
-        files, folders = await expand_glob(source)
-        for folder in folders:
-            files += (await storage.list_folder(folder)).files
+    listings = [await storage.list_folder(source)]
+    if not listings[0].files and glob.has_magic(source):
+        listings = [matched := await expand_glob(source)]
+        refuse_broken(filter(may_be_folder, matched.broken))
+        listings += await map_bounded(storage.list_folder, matched.folders, REQUESTS_AT_ONCE)
         for suffix in () if source.endswith(("*", *SUFFIXES)) else SUFFIXES:
-            files += (await expand_glob(source + suffix))[0]
-    elif not files:
+            listings.append(await expand_glob(source + suffix))
+    elif not listings[0].files and not listings[0].broken:
         return [source]  # opening it says what is missing
-    names = {file.location for file in files if not is_hidden(locations.name(file.location))}
-    if found := [name for name in names if name.endswith(SUFFIXES)]:
+    refuse_broken(filter(_is_part, (link for listing in listings for link in listing.broken)))
+    if found := {f.location for listing in listings for f in listing.files if _is_part(f.location)}:
         return sorted(found)
     raise StorageError(f"there is no .bin and .idx pair in {source}")
 
 
-async def _find(sources: tuple[str, ...]) -> list[IndexedDataset]:
+def _is_part(location: str) -> bool:
+    return location.endswith(SUFFIXES) and not is_hidden(locations.name(location))
+
+
+async def _find(sources: tuple[str, ...]) -> list[StoredDataset]:
     """A shell's `data/*` names each dataset by every one of its files; that counts as once."""
     names = [
         name for some in await map_bounded(_expand, sources, REQUESTS_AT_ONCE) for name in some
     ]
+    if any(not name.endswith(RECORD_SUFFIX) for name in names):
+        names = [name for name in names if not name.endswith(RECORD_SUFFIX)]
     indexed = {name.removesuffix(".idx") for name in names if name.endswith(".idx")}
     names = [name for name in names if not (name.endswith(".bin") and name[:-4] in indexed)]
     datasets = await map_bounded(open_dataset, names, REQUESTS_AT_ONCE)
@@ -86,7 +106,7 @@ async def _require_whole(pair: Pair) -> None:
         )
 
 
-def _common_dtype(datasets: list[IndexedDataset]) -> str:
+def _common_dtype(datasets: list[StoredDataset]) -> str:
     first = datasets[0]
     if other := next((dataset for dataset in datasets if dataset.dtype != first.dtype), None):
         raise UnsupportedError(
@@ -100,7 +120,7 @@ async def plan_merge(request: MergeRequest) -> Plan:
     datasets = await _find(request.sources)
     pairs = tuple(pair for dataset in datasets for pair in dataset.pairs)
     await map_bounded(_require_whole, pairs, REQUESTS_AT_ONCE)
-    dtype = _common_dtype(datasets)
+    tokenizer, dtype = require_one_tokenizer(datasets), _common_dtype(datasets)
     if not any(pair.sequences for pair in pairs):
         raise DamagedFileError(f"there is no document in {some_of(request.sources)}")
     if request.shard_bytes and dtype not in CODES["megatron"]:
@@ -108,16 +128,25 @@ async def plan_merge(request: MergeRequest) -> Plan:
     counts = Counter(pair.index.location for pair in pairs)
     repeated = [location for location, count in counts.items() if count > 1]
     warning = f"named more than once, and merged each time: {some_of(repeated)}"
-    name = locations.name(request.destination)
-    name = name[:-4] if name[1:].endswith((".bin", ".idx")) else name
-    output = Output(locations.parent(request.destination), (name,), dtype, request.shard_bytes)
+    folder, given = locations.parent(request.destination), locations.name(request.destination)
+    endings = (end for end in (*SUFFIXES, RECORD_SUFFIX) if given[1:].endswith(end))
+    name = given.removesuffix(next(endings, ""))
+    ends = {dataset.provenance.eod_id if dataset.provenance else None for dataset in datasets}
+    record = Provenance(
+        job="merge",
+        tokenizer=tokenizer,
+        eod_id=ends.pop() if len(ends) == 1 else None,
+        sources=[dataset.location for dataset in datasets[:MOST_SOURCES_RECORDED]],
+        options={"datasets": len(datasets), "shard_size": request.shard_bytes},
+    )
+    output = Output(folder, {name: record}, dtype, request.shard_bytes)
     files = [file for dataset in datasets for file in dataset.files]
+    size = sum(pair.data.size + pair.index.size for pair in pairs)
+    destination = await output.destination(files, overwrite=request.overwrite, expected_bytes=size)
+    if request.overwrite:
+        await refuse_last_part(locations.join(folder, name), name != given, datasets)
     return _MergePlan(
-        destination=await output.destination(
-            files,
-            overwrite=request.overwrite,
-            expected_bytes=sum(pair.data.size + pair.index.size for pair in pairs),
-        ),
+        destination=destination,
         fingerprint=fingerprint(("merge", output), files),
         warnings=(warning,) if repeated else (),
         pairs=pairs,

@@ -7,19 +7,29 @@ from itertools import pairwise
 from os import fsencode
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from shardmill_workers import storage
 from shardmill_workers.corpus import joining, shards
+from shardmill_workers.corpus.replacing import earlier_files
 from shardmill_workers.corpus.shards import Cut
 from shardmill_workers.errors import ShardmillError, UsageError
-from shardmill_workers.formats.indexed import MANIFEST_SUFFIX, Pair, Shard, manifest_bytes
-from shardmill_workers.formats.indexed.manifest import shard_files
+from shardmill_workers.formats.indexed import (
+    MANIFEST_SUFFIX,
+    IndexLayout,
+    Pair,
+    Shard,
+    manifest_bytes,
+)
+from shardmill_workers.formats.indexed.provenance import RECORD_SUFFIX, Provenance
 from shardmill_workers.pipeline.areas import matches
 from shardmill_workers.pipeline.plan import Destination, Phase, Run, Task
 from shardmill_workers.storage import FileInfo, locations
 
 SUFFIXES = (".bin", ".idx", MANIFEST_SUFFIX)
+
+MOST_SOURCES_RECORDED = 100
 
 _SHARD_NUMBER = "-" + "[0-9]" * 5
 _LONGEST_NAME_BYTES = 255
@@ -28,10 +38,14 @@ _LONGEST_NAME_BYTES = 255
 @dataclass(frozen=True)
 class Output:
     folder: str
-    names: tuple[str, ...]
-    """Of the datasets, without any suffix."""
+    records: Mapping[str, Provenance]
+    """For each dataset's name, without any suffix: its record, as yet without files."""
     dtype: str
     shard_bytes: int | None
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.records)
 
     async def destination(
         self, sources: Iterable[FileInfo], *, overwrite: bool, expected_bytes: int = 0
@@ -39,18 +53,22 @@ class Output:
         """A dataset owns its names as one pair and as shards, so neither outlives the other."""
         if max(len(fsencode(name + MANIFEST_SUFFIX)) for name in self.names) > _LONGEST_NAME_BYTES:
             raise UsageError("the output prefix makes too long a file name", "destination")
-        stems = [glob.escape(name) for name in self.names]
+        replaces: list[str] = []
+        for name, record in self.records.items():
+            replaces += await earlier_files(locations.join(self.folder, name), record.job)
+        earlier = (
+            name.removesuffix(RECORD_SUFFIX) for name in replaces if name.endswith(RECORD_SUFFIX)
+        )
+        stems = [glob.escape(name) for name in dict.fromkeys(earlier)]
         pairs = [stem + number for stem in stems for number in ("", _SHARD_NUMBER)]
         markers = (*(f"{pair}.idx" for pair in pairs), *(stem + MANIFEST_SUFFIX for stem in stems))
-        owns = (*(f"{pair}.bin" for pair in pairs), *markers)
-        single = [f"{name}{suffix}" for name in self.names for suffix in (".bin", ".idx")]
-        manifests = [name + MANIFEST_SUFFIX for name in self.names]
-        writes = tuple(manifests if self.shard_bytes else single)
-        replaces = [*single, *manifests]
-        for manifest in manifests:
-            replaces += await shard_files(locations.join(self.folder, manifest))
-        folder, doomed = locations.resolve(self.folder), set(replaces)
-        for file in (file for file in sources if file.location.endswith(SUFFIXES)):
+        owns = (*(f"{p}.bin" for p in pairs), *(stem + RECORD_SUFFIX for stem in stems), *markers)
+        endings = (MANIFEST_SUFFIX,) if self.shard_bytes else (".bin", ".idx")
+        writes = tuple(name + end for name in self.names for end in (*endings, RECORD_SUFFIX))
+        folder, doomed = locations.resolve(self.folder), dict.fromkeys(replaces)
+        for file in (
+            file for file in sources if file.location.endswith((*SUFFIXES, RECORD_SUFFIX))
+        ):
             for location in (file.location, locations.resolve(file.location)):
                 name = locations.name(location)
                 is_doomed = name in doomed or (self.shard_bytes and matches(name, owns))
@@ -60,7 +78,7 @@ class Output:
                         "choose another prefix, or leave it out of the sources"
                     )
         return Destination(
-            self.folder, overwrite, markers, owns, (), expected_bytes, writes, tuple(replaces)
+            self.folder, overwrite, markers, owns, (), expected_bytes, writes, tuple(doomed)
         )
 
     async def write(self, run: Run, parts: Mapping[str, Sequence[Pair]]) -> list[dict[str, Any]]:
@@ -83,10 +101,25 @@ class Output:
             shard_names = (shard.name for listed in written.values() for shard in listed)
             await run.announce([name + end for name in shard_names for end in (".bin", ".idx")])
         await run.phase(Phase("write", "bytes", joining.write, None, tasks))
-        for name, listed in written.items() if self.shard_bytes else ():
-            manifest = manifest_bytes(self.dtype, listed)
-            await storage.write_file(run.staging.path(name + MANIFEST_SUFFIX), manifest)
+        for name, listed in written.items():
+            await self._write_records(run, name, listed)
         return [self._describe(name, listed) for name, listed in written.items()]
+
+    async def _write_records(self, run: Run, name: str, listed: list[Shard]) -> None:
+        files = {}
+        for shard in listed:
+            ending, layout = (
+                shard.name[len(name) :],
+                IndexLayout(0, shard.sequences, shard.documents + 1),
+            )
+            files[f"{ending}.bin"] = shard.tokens * np.dtype(self.dtype).itemsize
+            files[f"{ending}.idx"] = layout.file_size
+        if self.shard_bytes:
+            manifest = manifest_bytes(self.dtype, listed)
+            files[MANIFEST_SUFFIX] = len(manifest)
+            await storage.write_file(run.staging.path(name + MANIFEST_SUFFIX), manifest)
+        record = msgspec.structs.replace(self.records[name], files=files)
+        await storage.write_file(run.staging.path(name + RECORD_SUFFIX), record.to_bytes())
 
     async def _cuts(self, run: Run, parts: Mapping[str, Sequence[Pair]]) -> list[list[Cut]]:
         if self.shard_bytes is None:

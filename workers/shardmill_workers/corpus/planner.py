@@ -2,22 +2,34 @@
 
 import asyncio
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from shardmill_workers.corpus import shuffle, sizing
-from shardmill_workers.corpus.output import Output
+from shardmill_workers.corpus.holdout import Holdout
+from shardmill_workers.corpus.listing import some_of
+from shardmill_workers.corpus.output import MOST_SOURCES_RECORDED, Output
 from shardmill_workers.corpus.reading.records import ReadOptions
 from shardmill_workers.corpus.request import PreprocessRequest
 from shardmill_workers.corpus.scan import Corpus, Scanner, divide
 from shardmill_workers.corpus.scan_task import ScanSettings, ScanWork
 from shardmill_workers.corpus.scratch import as_pair
-from shardmill_workers.corpus.sources import SourceFinder, some_of
-from shardmill_workers.corpus.tokenize_phase import TokenizeSettings, tokenize_chunks
+from shardmill_workers.corpus.sources import SourceFinder
+from shardmill_workers.corpus.tokenize_phase import tokenize_chunks
+from shardmill_workers.corpus.tokenize_task import TokenizeSettings
 from shardmill_workers.corpus.tokenizing.sentences import SentenceModel, load_sentence_model
 from shardmill_workers.corpus.tokenizing.spec import TokenizerSpec, load_spec
-from shardmill_workers.errors import ShardmillError
+from shardmill_workers.errors import ShardmillError, UsageError
+from shardmill_workers.formats.indexed.provenance import Provenance, TokenizerRecord
 from shardmill_workers.pipeline.plan import Plan, Run, fingerprint
-from shardmill_workers.storage import locations
+from shardmill_workers.storage import FileInfo, locations
+
+_TOKENIZER_FIELDS = ("tokenizer", "tokenizer_type", "vocab_file", "merge_file")
+_RECORDED_FIELDS = (
+    *("no_special_tokens", "append_eod", "split_sentences", "keep_newlines", "lang"),
+    *("input_format", "text_unit", "encoding", "split", "skip_bad"),
+    *("holdout", "shuffle", "seed", "count", "shard_size"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,38 +49,40 @@ class _PreprocessPlan(Plan):
 
     async def execute(self, run: Run) -> dict[str, Any]:
         request, dtype = self.request, self.tokenizer.dtype
-        corpus = await self._scan(run)
+        fast, folder = request.tokenizer_engine == "auto", run.staging.scratch("tokens")
+        holdout = Holdout.parse(request.holdout)
+        settings = TokenizeSettings(
+            self.options, self.tokenizer, self.sentences, holdout, fast, folder
+        )
+        corpus = await self._scan(run, settings)
         taken = min(corpus.documents, request.count or corpus.documents)
-        order = None
         if request.shuffle:
             order = await shuffle.draw_order(run, corpus.documents, taken, request.seed or 0)
-        fast, folder = request.tokenizer_engine == "auto", run.staging.scratch("tokens")
-        settings = TokenizeSettings(
-            self.options, self.tokenizer, self.sentences, order, fast, folder
-        )
-        results = await tokenize_chunks(run, corpus.chunks, settings)
-        by_key = [list(found) for found in zip(*(r["outputs"] for r in results), strict=True)]
-        for key, stored in zip(request.keys, by_key, strict=True):
-            if not any(part["sequences"] for part in stored):
-                raise ShardmillError(
-                    f"no document to write: {key!r} is empty in all {taken:,} that were read"
-                )
-        if order:
-            by_key = await shuffle.sort_runs(run, by_key, taken, dtype)
+            settings = replace(settings, order=order)
+        ahead = {FileInfo(**done["spool"]): done["tokens"] for done in corpus.ahead}
+        results = await tokenize_chunks(run, corpus.chunks, settings, ahead)
+        stored = [list(found) for found in zip(*(r["outputs"] for r in results), strict=True)]
+        empty = [sum(counts) for counts in zip(*(r["empty"] for r in results), strict=True)]
+        if request.shuffle:
+            stored = await shuffle.sort_runs(run, stored, taken, dtype)
         parts = {
-            name: [as_pair(part, dtype) for part in stored]
-            for name, stored in zip(self.output.names, by_key, strict=True)
+            name: [as_pair(part, dtype) for part in own]
+            for name, own in zip(self.output.names, stored, strict=True)
         }
-        outputs = [
-            {"key": key, **dataset, "empty": taken - dataset["documents"]}
-            for key, dataset in zip(request.keys, await self.output.write(run, parts), strict=True)
-        ]
-        if len(outputs) > 1 and any(output["empty"] for output in outputs):
-            run.warn("empty texts were dropped, so the keys' datasets may not line up by number")
-        engine = "+".join(sorted({result["engine"] for result in results}))
-        return self._result(corpus, taken, engine, outputs)
+        labels = [{"key": k, "holdout": s} for s in (None, *holdout.names) for k in request.keys]
+        for label, pairs in zip(labels, parts.values(), strict=True):
+            if not any(pair.tokens for pair in pairs):
+                side = f" for {label['holdout'] or 'training'}" if holdout.names else ""
+                raise ShardmillError(
+                    f"no document to write{side}: {label['key']!r} is empty in all {taken:,} "
+                    f"that were read{', or --holdout puts none there' if side else ''}"
+                )
+        written = zip(labels, await self.output.write(run, parts), empty, strict=True)
+        outputs = [{**label, **dataset, "empty": count} for label, dataset, count in written]
+        engines = {r["engine"] for r in results} - {None} or {a["engine"] for a in corpus.ahead}
+        return self._result(corpus, taken, "+".join(sorted(map(str, engines))), outputs)
 
-    async def _scan(self, run: Run) -> Corpus:
+    async def _scan(self, run: Run, tokenize: TokenizeSettings) -> Corpus:
         request = self.request
         settings = ScanSettings(
             self.options,
@@ -78,7 +92,7 @@ class _PreprocessPlan(Plan):
         )
         scanner = Scanner(run, self.works, settings)
         if request.count is None or request.shuffle:
-            corpus = await scanner.scan_all()
+            corpus = await scanner.scan_all(None if request.count else tokenize)
         else:
             corpus = await scanner.scan_first(request.count)
         if not corpus.documents:
@@ -108,7 +122,7 @@ class _PreprocessPlan(Plan):
             "documents": sum(output["documents"] for output in outputs),
             "tokens": sum(output["tokens"] for output in outputs),
             "dropped": {
-                "empty": sum(output["empty"] for output in outputs),
+                "empty": taken - sum(o["documents"] for o in outputs[:: len(self.options.keys)]),
                 "bad": corpus.bad,
                 "unfinished_files": corpus.unfinished_files,
                 "examples": corpus.examples,
@@ -131,24 +145,48 @@ class _PreprocessPlan(Plan):
         }
 
 
+def _records(request: PreprocessRequest, tokenizer: TokenizerSpec) -> dict[str, Provenance]:
+    """By each dataset's name: those of the keys, then the same for each holdout."""
+    found_by: Any = {
+        field: value for field in _TOKENIZER_FIELDS if (value := getattr(request, field))
+    }
+    made_with = TokenizerRecord(tokenizer.name, tokenizer.identity, tokenizer.vocab_size, found_by)
+    options = {field: getattr(request, field) for field in _RECORDED_FIELDS}
+    stem, level = (
+        locations.name(request.destination),
+        "sentence" if request.split_sentences else "document",
+    )
+    sides, records = Holdout.parse(request.holdout).names, {}
+    for side, key in product((None, *sides), request.keys):
+        rest, held = f"{stem}_{key}_{level}", {s: f"{stem}_{s}_{key}_{level}" for s in sides}
+        if (name := held[side] if side else rest) in records:
+            raise UsageError(
+                f"--holdout and --json-keys give two datasets the name {name}", "holdout"
+            )
+        records[name] = Provenance(
+            job="preprocess",
+            tokenizer=made_with,
+            eod_id=tokenizer.eod_id,
+            sources=list(request.sources[:MOST_SOURCES_RECORDED]),
+            options={"key": key, **options, **({"held_out_of": rest} if side else {})},
+            holdouts=[] if side else list(held.values()),
+        )
+    return records
+
+
 async def plan_preprocess(request: PreprocessRequest) -> Plan:
-    finder = SourceFinder(request.split)
+    options = ReadOptions(request.keys, request.input_format, request.text_unit, request.encoding)
+    finder = SourceFinder(request.split, options)
     files, warnings = await finder.find(request.sources), finder.warnings
     tokenizer, sentences = await load_spec(request, warnings), None
     if request.split_sentences:
         sentences = await asyncio.to_thread(
-            load_sentence_model, request.lang, request.keep_newlines, warnings
+            load_sentence_model, request.lang, request.keep_newlines
         )
     if request.seed is not None and not request.shuffle:
         warnings.append("--seed changes nothing without --shuffle")
-    options = ReadOptions(request.keys, request.input_format, request.text_unit)
-    stem, level = locations.name(request.destination), "sentence" if sentences else "document"
-    output = Output(
-        locations.parent(request.destination),
-        tuple(f"{stem}_{key}_{level}" for key in options.keys),
-        tokenizer.dtype,
-        request.shard_bytes,
-    )
+    folder, records = locations.parent(request.destination), _records(request, tokenizer)
+    output = Output(folder, records, tokenizer.dtype, request.shard_bytes)
     size = sum(file.size for file in files)
     settings = replace(request, source=request.sources, json_keys=options.keys, overwrite=False)
     return _PreprocessPlan(

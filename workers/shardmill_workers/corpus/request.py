@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal, Self, get_args
 
+from shardmill_workers.corpus.holdout import Holdout
 from shardmill_workers.errors import UsageError
 from shardmill_workers.pipeline.request import DRY_RUN, JobRequest, option
 from shardmill_workers.sizes import parse_size
@@ -14,7 +15,7 @@ from shardmill_workers.storage import locations
 if TYPE_CHECKING:
     from shardmill_workers.pipeline.plan import Plan
 
-InputFormat = Literal["auto", "json", "text"]
+InputFormat = Literal["auto", "json", "csv", "unquoted-tsv", "text"]
 TextUnit = Literal["line", "paragraph", "file"]
 TokenizerEngine = Literal["auto", "tokenizers"]
 TokenizerType = Literal[
@@ -117,7 +118,13 @@ class PreprocessRequest(_DatasetRequest):
     )
     input_format: InputFormat = option("How to read text files, if not by content.", "auto")
     text_unit: TextUnit = option("What one document is in plain text.", "line")
-    split: str | None = option("The split of a saved Hugging Face dataset (train).", None)
+    encoding: str = option("Of text files that have no byte order mark.", "utf-8")
+    split: str | None = option("The split of a downloaded dataset (train), or `all`.", None)
+    holdout: str | None = option(
+        "Shares of the documents to write as datasets of their own.",
+        None,
+        examples=["valid=0.01,test=0.01"],
+    )
     append_eod: bool = option("End each document with the end token.", False)
     eod_token: str | None = option("The end token, if not the one in the config.", None)
     eod_id: int | None = option("The end token, by its id.", None)
@@ -145,6 +152,13 @@ class PreprocessRequest(_DatasetRequest):
             raise UsageError("give --eod-token or --eod-id, not both", "eod_id")
         if not re.fullmatch(r"[a-z]{2,30}", self.lang):
             raise UsageError("--lang must be a name in lower case, such as english", "lang")
+        try:
+            "text".encode(self.encoding)
+        except (LookupError, ValueError):
+            raise UsageError(
+                f"--encoding {self.encoding!r:.40} is unknown; try cp1252 or utf-16-le", "encoding"
+            ) from None
+        Holdout.parse(self.holdout)
         self._check_keys()
         self._check_tokenizer()
 

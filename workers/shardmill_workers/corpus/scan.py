@@ -1,5 +1,6 @@
 """The first phase: finds, checks and counts every document, before any time goes into tokens."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -7,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.corpus.chunks import Chunk
+from shardmill_workers.corpus.following import Ahead, scan_with_followers
 from shardmill_workers.corpus.listing import REQUESTS_AT_ONCE
-from shardmill_workers.corpus.reading.decoding import HEAD_BYTES
+from shardmill_workers.corpus.reading.compression import HEAD_BYTES
 from shardmill_workers.corpus.reading.detection import is_named_json
 from shardmill_workers.corpus.reading.pieces import Piece, divisible_format
 from shardmill_workers.corpus.reading.records import ReadOptions
@@ -22,6 +24,7 @@ from shardmill_workers.corpus.scan_task import (
     scan_pieces,
 )
 from shardmill_workers.corpus.sizing import pack
+from shardmill_workers.corpus.tokenize_task import TokenizeSettings
 from shardmill_workers.errors import DamagedFileError
 from shardmill_workers.pipeline.plan import Phase, Run, Task
 from shardmill_workers.sizes import KIB, MIB
@@ -74,6 +77,7 @@ class Corpus:
     empty_files: int = 0
     examples: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    ahead: list[Ahead] = field(default_factory=list)
     formats: Counter[str] = field(default_factory=Counter)
 
 
@@ -88,9 +92,15 @@ class Scanner:
         self._corpus = Corpus()
         self._lines_before = 0
 
-    async def scan_all(self) -> Corpus:
+    async def scan_all(self, tokenize: TokenizeSettings | None) -> Corpus:
+        """Given `tokenize`, idle workers begin with that."""
         try:
-            results = await self._phase("scan", self._works, self._settings)
+            if tokenize is None:
+                results = await self._phase("scan", self._works, self._settings)
+            else:
+                results, self._corpus.ahead = await scan_with_followers(
+                    self._run, self._works, self._settings, tokenize
+                )
         except FaultFoundError as error:
             raise await self._locate(int(error.task), error.fault) from None
         for work, result in zip(self._works, results, strict=True):
@@ -121,7 +131,7 @@ class Scanner:
     async def _phase(
         self, name: str, works: Sequence[ScanWork], settings: ScanSettings
     ) -> list[ScanResult]:
-        tasks = [Task(w.name, sum(p.stop - p.start for p in w.pieces), w) for w in works]
+        tasks = [Task(w.name, w.size, w) for w in works]
         return await self._run.phase(Phase(name, "bytes", scan_pieces, settings, tasks))
 
     async def _locate(self, failed: int, fault: Fault) -> DamagedFileError:
@@ -155,6 +165,10 @@ class Scanner:
             if len(corpus.examples) < MOST_EXAMPLES * (2 if fault["ends_file"] else 1):
                 ending = " (the rest of the file is left out)" if fault["ends_file"] else ""
                 corpus.examples.append(_describe(fault, self._lines_before) + ending)
+        long_records = [
+            (corpus.documents + number, _describe(place, self._lines_before))
+            for number, place in result["long_records"]
+        ]
         self._lines_before += result["lines"]
         corpus.bad += result["bad"]
         corpus.unfinished_files += result["unfinished"]
@@ -164,7 +178,11 @@ class Scanner:
         last = corpus.documents + (result["documents"] if room is None else room)
         for chunk in _chunks(piece, result):
             if documents := min(chunk.documents, last - corpus.documents):
-                corpus.chunks.append(replace(chunk, documents=documents))
+                low, high = (
+                    bisect_left(long_records, (corpus.documents + n,)) for n in (0, documents)
+                )
+                notes = tuple(note for _, note in long_records[low:high])
+                corpus.chunks.append(replace(chunk, documents=documents, long_records=notes))
                 corpus.documents += documents
 
 

@@ -6,14 +6,21 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
+from shardmill_workers.corpus.chunks import LONG_RECORD
 from shardmill_workers.corpus.reading.bridge import BLOCK_BYTES, Bridge, Source, pull
-from shardmill_workers.corpus.reading.decoding import Damage, Unpacker
+from shardmill_workers.corpus.reading.compression import Damage, Unpacker
 from shardmill_workers.corpus.reading.pieces import Piece, open_piece
-from shardmill_workers.corpus.reading.records import BadFileError, BadRecord, Batch, ReadOptions
+from shardmill_workers.corpus.reading.records import (
+    BadFileError,
+    BadRecord,
+    Batch,
+    ReadOptions,
+    length_of,
+)
 from shardmill_workers.corpus.spooling import DOCUMENT_OVERHEAD, Spool, Spooler
 from shardmill_workers.errors import ShardmillError
 from shardmill_workers.pipeline.plan import Advance, Staging
-from shardmill_workers.sizes import MIB
+from shardmill_workers.sizes import MIB, format_size
 from shardmill_workers.storage import ByteRange
 
 MOST_EXAMPLES = 20
@@ -39,6 +46,10 @@ class ScanWork:
     pieces: tuple[Piece, ...]
     """One range, or any number of whole files."""
 
+    @property
+    def size(self) -> int:
+        return sum(piece.stop - piece.start for piece in self.pieces)
+
 
 class Fault(TypedDict):
     location: str
@@ -61,6 +72,8 @@ class ScanResult(TypedDict):
     """The compressed files that were left long before their checksum."""
     formats: dict[str, int]
     empty_files: int
+    long_records: list[tuple[int, Fault]]
+    """Each with its number among the documents."""
 
 
 class FaultFoundError(ShardmillError):
@@ -103,6 +116,7 @@ class _Scan:
             unchecked=[],
             formats={},
             empty_files=0,
+            long_records=[],
         )
 
     def frames(self, bridge: Bridge) -> Generator[Batch, None, None]:
@@ -164,6 +178,17 @@ class _Scan:
                     taken = bad.documents_before
         if taken >= room:
             taken, self._is_over = room, True
+        if taken and batch.size >= LONG_RECORD:
+            size = f"a record of about {format_size(batch.size)}"
+            place = Fault(
+                location=piece.file.location,
+                unit=unit,
+                line=batch.long_line,
+                reason=size,
+                ends_file=False,
+            )
+            own = max(range(taken), key=lambda at: sum(length_of(c[at]) for c in batch.columns))
+            self.result["long_records"].append((self.result["documents"] + own, place))
         self.result["documents"] += taken
         return Batch([column[:taken] for column in batch.columns], size=batch.size)
 
@@ -194,12 +219,16 @@ async def _spool(scan: _Scan, spooler: Spooler | None, advance: Advance) -> None
             reported = scan.bytes_read
 
 
+def spool_stem(settings: ScanSettings, work: ScanWork, attempt: int = 0) -> str:
+    return settings.staging.scratch(f"text/{work.name}-{attempt}")
+
+
 async def scan_pieces(settings: ScanSettings, work: ScanWork, advance: Advance) -> ScanResult:
     """An archive's damage shows only after its documents were taken, so it costs another pass."""
     damaged: dict[str, Damage] = {}
     while True:
         scan, known = _Scan(settings, work, damaged), len(damaged)
-        stem = settings.staging.scratch(f"text/{work.name}-{known}")
+        stem = spool_stem(settings, work, known)
         async with aclosing(Spooler(stem, settings.chunk_bytes)) as spooler:
             await _spool(scan, None if work.pieces[0].is_lines else spooler, advance)
             scan.result["spools"] = await spooler.finish()

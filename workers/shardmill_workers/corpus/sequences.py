@@ -30,6 +30,21 @@ class Sequences(NamedTuple):
         """Where each sequence starts, then the total."""
         return np.concatenate([[0], np.cumsum(self.sizes, dtype=np.int64)])
 
+    def with_empty_documents(self, positions: Integers) -> "Sequences":
+        """Add an empty sequence for each of these documents that it lacks, keeping their order."""
+        lacking = np.flatnonzero(~np.isin(positions, self.positions))
+        order = np.argsort(positions)
+        ranks = order[np.searchsorted(positions, self.positions, sorter=order)]
+        places = np.searchsorted(ranks, lacking)
+        sizes = np.insert(self.sizes, places, 0)
+        return Sequences(self.ids, sizes, np.insert(self.positions, places, positions[lacking]))
+
+    def chosen(self, positions: Integers) -> "Sequences":
+        kept = np.isin(self.positions, positions)
+        return Sequences(
+            self.ids[np.repeat(kept, self.sizes)], self.sizes[kept], self.positions[kept]
+        )
+
     def in_order(self) -> "Sequences":
         order = np.argsort(self.positions, kind="stable")
         bounds = self.token_starts() * self.ids.itemsize

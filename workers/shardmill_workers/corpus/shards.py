@@ -43,7 +43,7 @@ def segments_between(pairs: Sequence[Pair], start: Cut, stop: Cut) -> list[Segme
     return [segment for segment in segments if segment.documents]
 
 
-async def _token_starts(pair: Pair, sequences: Integers) -> Integers:
+async def token_starts(pair: Pair, sequences: Integers) -> Integers:
     """Of rising sequence numbers, which may lie far apart."""
     starts, done = np.full(len(sequences), pair.tokens, np.int64), 0
     while done < len(sequences) and (low := int(sequences[done])) < pair.sequences:
@@ -58,7 +58,7 @@ async def _document_blocks(pair: Pair) -> AsyncIterator[tuple[int, Integers, Int
     """A block's first document; each one's first sequence and token, then the last one's end."""
     for first in range(0, pair.documents, INDEX_BLOCK):
         sequences = await pair.read_boundaries(first, min(first + INDEX_BLOCK, pair.documents))
-        yield first, sequences, await _token_starts(pair, sequences)
+        yield first, sequences, await token_starts(pair, sequences)
 
 
 async def find_cuts(most_tokens: int, pairs: Sequence[Pair], advance: Advance) -> list[list[int]]:

@@ -2,58 +2,39 @@
 
 import asyncio
 import glob
-import json
 import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
-from shardmill_workers.corpus import listing
+from shardmill_workers.corpus import splits
 from shardmill_workers.corpus.listing import (
     REQUESTS_AT_ONCE,
+    expand_glob,
     is_hidden,
     refuse_broken,
     some_of,
     walk,
 )
+from shardmill_workers.corpus.reading.detection import is_named_records
+from shardmill_workers.corpus.reading.records import ReadOptions
+from shardmill_workers.corpus.small_files import parse_json_object, read_small_file
 from shardmill_workers.errors import DamagedFileError, ShardmillError, StorageError
 from shardmill_workers.formats.indexed import MANIFEST_SUFFIX
-from shardmill_workers.sizes import MIB
+from shardmill_workers.formats.indexed.provenance import RECORD_SUFFIX
 from shardmill_workers.storage import FileInfo, Listing, locations
 
-__all__ = ["REQUESTS_AT_ONCE", "SourceFinder", "is_hidden", "some_of"]
-
-_LARGEST_JSON_FILE = 64 * MIB
+_SCRIPT = re.compile(r"\.(py|pyc|ipynb|sh|ya?ml|toml|cfg|png|jpe?g|gif|svg)$", re.IGNORECASE)
+_PROSE = re.compile(r"\.(txt|text|md|rst|log)(\.(gz|zst|xz|bz2))?$", re.IGNORECASE)
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice)(\.(md|txt|rst))?|(md5|sha\d*)sums?(\.txt)?"
     r"|dataset_infos?\.json|thumbs\.db|desktop\.ini"
     r"|_(success|metadata|common_metadata|started_\d+|committed_\d+)"
-    rf"|.*(\.(bin|idx|md5|sha\d*|crc|lock)|{re.escape(MANIFEST_SUFFIX)})",
+    rf"|.*(\.(bin|idx|md5|sha\d*|crc|lock)|{re.escape(MANIFEST_SUFFIX)}|{re.escape(RECORD_SUFFIX)})",
     re.IGNORECASE | re.DOTALL,
 )
-
-
-async def read_small_file(file: FileInfo, limit: int = _LARGEST_JSON_FILE) -> bytes:
-    if file.size > limit:
-        raise ShardmillError(f"{file.location} has {file.size:,} bytes; the limit is {limit:,}")
-    return bytes(await storage.read(file)) if file.size else b""
-
-
-def parse_json_object(data: bytes, location: str) -> dict[str, Any]:
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise DamagedFileError(f"{location} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise DamagedFileError(f"{location} does not hold a JSON object")
-    return value
-
-
-async def expand_glob(pattern: str) -> tuple[list[FileInfo], list[str]]:
-    return (await listing.expand_glob(pattern))[:2]
 
 
 def _real_locations(files: Sequence[FileInfo]) -> list[str]:
@@ -65,9 +46,12 @@ def _is_data(location: str) -> bool:
 
 
 class SourceFinder:
-    def __init__(self, split: str | None) -> None:
-        self._split = split
+    def __init__(self, split: str | None, options: ReadOptions) -> None:
+        self._split, self._options = split, options
+        self._other_splits: list[str] = []
         self._used_split = False
+        self._listed: set[FileInfo] = set()
+        """The files of saved datasets, whose split has been chosen."""
         self._passed_over: list[str] = []
         self._twins: list[str] = []
         self.warnings: list[str] = []
@@ -75,11 +59,17 @@ class SourceFinder:
     async def find(self, sources: Sequence[str]) -> list[FileInfo]:
         found = await map_bounded(self._expand, sources, REQUESTS_AT_ONCE)
         files = [file for some in found for file in some]
-        if self._split is not None and not self._used_split:
+        given = set(sources)
+        if self._split not in (None, splits.EVERY_SPLIT) and not self._used_split:
             raise ShardmillError(
-                "--split applies to a saved Hugging Face dataset with several splits, "
-                "and no source is one; name the files of that split instead"
+                f"no folder or glob among the sources has a split {self._split!r}; "
+                "name the files of that split instead of --split"
             )
+        if others := some_of(sorted(self._other_splits)):
+            self.warnings.append(f"not read, as of another split (see --split): {others}")
+        named = [locations.name(f.location) for f, *_ in filter(None, found) if f.location in given]
+        if self._split is None and splits.are_mixed(named):
+            self.warnings.append(f"training and held-out files are read as one: {some_of(named)}")
         if self._passed_over:
             self.warnings.append(f"not read, as not data: {some_of(sorted(self._passed_over))}")
         if twins := some_of(sorted(self._twins)):
@@ -94,16 +84,43 @@ class SourceFinder:
             return [file]
         below = await walk(source)
         if below.files or below.broken:
-            files = await self._folder(source, below)
+            files, folder = await self._folder(source, below), source
         elif glob.has_magic(source):
             files = await self._glob(source)
+            folder = re.split(r"[*?[]", source)[0].rpartition("/")[0]
         else:
             refuse_broken([source] if os.path.islink(source) and not os.path.exists(source) else [])
             raise StorageError(f"{source} does not exist, or is an empty folder or a pipe")
+        files = self._one_split(self._one_kind(files, source), folder)
         return await asyncio.to_thread(self._once_each, files)
 
+    def _one_kind(self, files: list[FileInfo], source: str) -> list[FileInfo]:
+        """A downloaded dataset comes with its loading script, notes and lists of URLs."""
+        has_records = any(is_named_records(file.location) for file in files)
+        may_be_code = self._options.text_unit == "file" and not has_records
+        if self._options.input_format == "text" or may_be_code:
+            return files
+        if not (data := [file for file in files if not _SCRIPT.search(file.location)]):
+            return files
+        self._passed_over += [file.location for file in files if _SCRIPT.search(file.location)]
+        prose = [file.location for file in data if _PROSE.search(file.location)]
+        if has_records and prose and self._options.input_format == "auto":
+            raise ShardmillError(
+                f"{source} has records, and also text that may be no data: {some_of(prose)}. "
+                "Choose with a glob, such as '**/*.jsonl'; to read both kinds, give one for each"
+            )
+        return data
+
+    def _one_split(self, files: list[FileInfo], folder: str) -> list[FileInfo]:
+        loose = [file for file in files if file not in self._listed]
+        if (chosen := splits.choose(loose, folder, self._split)) is None:
+            return files
+        others, self._used_split = set(loose) - set(chosen), True
+        self._other_splits += [file.location for file in others]
+        return [file for file in files if file not in others]
+
     async def _glob(self, pattern: str) -> list[FileInfo]:
-        matched = await listing.expand_glob(pattern)
+        matched = await expand_glob(pattern)
         refuse_broken(filter(_is_data, matched.broken))
         found = {file.location: [file] for file in self._data_among(matched.files)}
         for folder in matched.folders:
@@ -162,17 +179,24 @@ class SourceFinder:
 
     async def _saved(self, folder: str, files: dict[str, FileInfo]) -> list[FileInfo]:
         """What `save_to_disk` wrote: its own list of files, without caches or other splits."""
+        folders = [folder]
         if splits_file := files.get(locations.join(folder, "dataset_dict.json")):
             content = parse_json_object(await read_small_file(splits_file), splits_file.location)
-            split, splits, self._used_split = self._split or "train", content.get("splits"), True
-            if not isinstance(splits, list) or split not in splits:
-                raise ShardmillError(f"{folder} has the splits {splits!r}; choose one with --split")
-            folder = locations.join(folder, split)
+            split, known, self._used_split = self._split or "train", content.get("splits"), True
+            if not isinstance(known, list) or split not in (*known, splits.EVERY_SPLIT):
+                raise ShardmillError(f"{folder} has the splits {known!r}; choose one with --split")
+            folders = [
+                locations.join(folder, str(s)) for s in ([split] if split in known else known)
+            ]
+        found = []
         try:
-            state = files[locations.join(folder, "state.json")]
-            entries = parse_json_object(await read_small_file(state), state.location)["_data_files"]
-            return [files[locations.join(folder, entry["filename"])] for entry in entries]
+            for own in folders:
+                state = files[locations.join(own, "state.json")]
+                listed = parse_json_object(await read_small_file(state), state.location)
+                found += [files[locations.join(own, f["filename"])] for f in listed["_data_files"]]
         except (KeyError, TypeError) as error:
             raise DamagedFileError(
                 f"the saved dataset {folder} is incomplete ({error} is missing); copy it again"
             ) from None
+        self._listed.update(found if splits_file else ())
+        return found

@@ -1,131 +1,156 @@
-"""JSON that is not one record a line: an array of records, or records that span lines."""
+"""JSON that is not one record a line: a list, perhaps under one key, or records that span lines.
+
+Python's own parser takes a value at a time. `ijson` alters text that has a lone surrogate.
+"""
 
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
-from shardmill_workers.corpus.reading.lines import describe_json_error
-from shardmill_workers.corpus.reading.records import (
-    LARGEST_RECORD,
-    NOT_UTF8,
-    TOO_LARGE,
-    BadFileError,
-    BadRecordError,
-)
+from shardmill_workers.corpus.reading import records
+from shardmill_workers.corpus.reading.records import BadFileError, BadRecordError, Records
+from shardmill_workers.sizes import MIB
 
-_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
-_UNDECODED = re.compile(r"[\udc80-\udcff]")
+_NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]|\Z")
 _LOOK_AHEAD = 16  # longer than any literal or escape that the end of a block can cut
+_SMALL_OBJECT = 4 * MIB
 _decode = json.JSONDecoder().raw_decode
-
-
-def _has_undecoded(text: str) -> bool:
-    try:
-        text.isascii() or text.encode()  # many times quicker than searching
-    except UnicodeEncodeError:
-        return True
-    return False
 
 
 class _Cursor:
     """A place in a stream of text, of which only the part from that place on is kept."""
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
-        self._blocks = blocks
-        self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-        self._text, self._at = "", 0
-        self._ended = self._has_undecoded = False
-        self._failure: BadFileError | None = None
-        self.line, self._column = 1, 1
+        self._blocks = codecs.iterdecode(blocks, "utf-8", "surrogateescape")
+        self._text, self._at, self._ended, self._failure = "", 0, False, ""
+        self.line, self.offset, self._line_start = 1, 0, 0
 
     def _read_more(self) -> None:
         """Double what is kept, so that parsing a long record again and again stays linear."""
         parts = [self._text[self._at :]]
-        wanted, self._ended = len(parts[0]), True
+        wanted = len(parts[0])
         try:
-            for block in self._blocks:
-                parts.append(self._decoder.decode(block))
-                if (wanted := wanted - len(parts[-1])) < 0:
-                    self._ended = False
-                    break
-            else:
-                parts.append(self._decoder.decode(b"", final=True))
-        except BadFileError as error:
-            self._failure = error
+            while wanted >= 0:
+                parts.append(next(self._blocks))
+                wanted -= len(parts[-1])
+        except (StopIteration, BadFileError) as error:
+            self._ended, self._failure = True, str(error)
         self._text, self._at = "".join(parts), 0
-        self._has_undecoded = _has_undecoded(self._text)
 
     def _move(self, to: int) -> None:
-        if newlines := self._text.count("\n", self._at, to):
-            self.line += newlines
-            self._column = to - self._text.rindex("\n", self._at, to)
-        else:
-            self._column += to - self._at
+        self.offset += to - self._at
+        if (newline := self._text.rfind("\n", self._at, to)) >= 0:
+            self.line += self._text.count("\n", self._at, to)
+            self._line_start = self.offset - (to - newline) + 1
         self._at = to
 
     def broken(self, message: str) -> BadFileError:
-        reason = self._failure or describe_json_error(message, self._column)
-        return BadFileError(str(reason), self.line)
+        reason = records.broken_json(message, self.offset - self._line_start + 1)
+        return BadFileError(self._failure or reason, self.line)
 
     def peek(self) -> str:
         """The next character other than white space; nothing at the end."""
-        while True:
-            space = _SPACE.match(self._text, self._at)
-            self._move(space.end() if space else self._at)
-            if self._at < len(self._text):
-                return self._text[self._at]
+        while found := _NOT_SPACE.search(self._text, self._at):
+            self._move(found.start())
+            if found[0] or (self._ended and not self._failure):
+                return found[0]
             if self._ended:
-                if self._failure:
-                    raise self.broken("")
-                return ""
+                break
             self._read_more()
+        raise self.broken("")
 
-    def take(self, character: str) -> bool:
-        if found := self.peek() == character:
-            self._move(self._at + 1)
+    def take(self, characters: str) -> str:
+        if not (found := self.peek()) or found not in characters:
+            expected = " or ".join(map(repr, characters))
+            raise self.broken(f"expecting {expected}" if found else "the file ends")
+        self._move(self._at + 1)
         return found
 
-    def _parse(self) -> tuple[object, int] | None:
-        """The next value and its end, or None if that takes more text."""
-        sure_until = len(self._text) + (1 if self._ended else -_LOOK_AHEAD)
-        try:
-            value, end = _decode(self._text, self._at)
-        except json.JSONDecodeError as error:
-            is_cut = error.pos >= sure_until or error.msg.startswith("Unterminated")
-            if is_cut and not self._ended:
+    def items(self, opening: str, closing: str) -> Iterator[None]:
+        """Stop before each item of a list or an object, for the caller to take it."""
+        self.take(opening)
+        more = self.peek() != closing or not self.take(closing)
+        while more:
+            yield
+            more = self.take(f",{closing}") == ","
+
+    def parse(self, limit: int) -> tuple[object, int] | None:
+        """The next value and its end, without moving; or None if it is longer than the limit."""
+        while True:
+            sure_until = len(self._text) + (1 if self._ended else -_LOOK_AHEAD)
+            try:
+                if (parsed := _decode(self._text, self._at))[1] < sure_until:
+                    return parsed
+            except json.JSONDecodeError as error:
+                if self._ended or not (error.pos >= sure_until or "Unterminated" in error.msg):
+                    self._move(error.pos)
+                    raise self.broken(error.msg) from None
+            except (ValueError, RecursionError):
+                raise self.broken("too deep a nesting or too long a number") from None
+            if sure_until - self._at > limit:
                 return None
-            self._move(error.pos)
-            raise self.broken(error.msg) from None
-        except (ValueError, RecursionError):
-            raise self.broken("too deep a nesting or too long a number") from None
-        return (value, end) if end < sure_until else None
-
-    def record(self) -> tuple[int, object]:
-        self.peek()
-        line = self.line
-        while (parsed := self._parse()) is None:
-            if len(self._text) - self._at > LARGEST_RECORD + _LOOK_AHEAD:
-                raise BadFileError(TOO_LARGE, line)
             self._read_more()
-        value, end = parsed
-        if end - self._at > LARGEST_RECORD:
-            value = BadRecordError(TOO_LARGE)
-        elif self._has_undecoded and _UNDECODED.search(self._text, self._at, end):
-            value = BadRecordError(NOT_UTF8)
-        self._move(end)
-        return line, value
+
+    def value(self) -> tuple[int, object]:
+        self.peek()
+        if (parsed := self.parse(records.LARGEST_RECORD)) is None:
+            raise BadFileError(records.TOO_LARGE, line=self.line)
+        line = self.line
+        self._move(parsed[1])
+        return line, parsed[0]
 
 
-def json_records(blocks: Iterator[bytes]) -> Iterator[tuple[int, object]]:
-    """Yield each record with the line on which it starts."""
+def _listed(cursor: _Cursor) -> Records:
+    return (cursor.value() for _ in cursor.items("[", "]"))
+
+
+def _as_records(values: Records, keys: Sequence[str]) -> Records:
+    return ((line, {keys[0]: v} if isinstance(v, str) else v) for line, v in values)
+
+
+def _first_object(cursor: _Cursor, keys: Sequence[str]) -> Records:
+    """An object without the key may be a wrapper, with the records as one of its lists."""
+    line, start, rest, wrapped = cursor.line, cursor.offset, dict[object, object](), []
+    for _ in cursor.items("{", "}"):
+        name = str(cursor.value()[1])
+        cursor.take(":")
+        if cursor.peek() != "[":
+            rest[name] = cursor.value()[1]
+            continue
+        values = _listed(cursor)
+        first = list(islice(values, 1))
+        is_text = any(isinstance(v, str) for _, v in first) and (name == "data" or not rest)
+        if not records.has_key(rest | {name: []}, keys[0].partition(".")[0]) and (
+            is_text or any(records.has_key(v, keys[0]) for _, v in first)
+        ):
+            wrapped.append(name)
+            yield from _as_records(chain(first, values), keys) if len(wrapped) == 1 else ()
+            if len(wrapped) > 1 or (is_text and name != "data" and cursor.peek() == ","):
+                break
+            start = cursor.offset
+        else:
+            kept = (v for _, v in chain(first, values))
+            rest[name] = [v for v in kept if cursor.offset - start <= records.LARGEST_RECORD]
+    else:
+        if not wrapped:
+            is_large = cursor.offset - start > records.LARGEST_RECORD
+            yield line, BadRecordError(records.TOO_LARGE) if is_large else rest
+        if not wrapped or not (cursor.peek() or records.has_key(rest, keys[0])):
+            return
+    raise BadFileError(
+        f"{records.missing_key(keys[0], [*wrapped, *map(str, rest)])}. Records may lie under "
+        "one key of a file's only object, but this has more that may be data",
+        line=0,
+    )
+
+
+def json_records(blocks: Iterator[bytes], keys: Sequence[str]) -> Records:
     cursor = _Cursor(blocks)
-    while cursor.peek():
-        if not cursor.take("["):
-            yield cursor.record()
-        elif not cursor.take("]"):
-            yield cursor.record()
-            while cursor.take(","):
-                yield cursor.record()
-            if not cursor.take("]"):
-                raise cursor.broken("expecting ',' or ']'" if cursor.peek() else "the file ends")
+    if cursor.peek() == "{":
+        small = cursor.parse(_SMALL_OBJECT)
+        if small is None or not records.has_key(small[0], keys[0]):
+            yield from _first_object(cursor, keys)
+    while character := cursor.peek():
+        yield from _as_records(_listed(cursor), keys) if character == "[" else [cursor.value()]

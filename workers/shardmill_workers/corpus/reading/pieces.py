@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from shardmill_workers.corpus.reading import decoding, detection, lines
+from shardmill_workers.corpus.reading import delimited, detection, lines
 from shardmill_workers.corpus.reading.bridge import Source
+from shardmill_workers.corpus.reading.compression import Unpacker, compression_of, peek
 from shardmill_workers.corpus.reading.detection import Format
 from shardmill_workers.corpus.reading.json_values import json_records
 from shardmill_workers.corpus.reading.records import BadFileError, Batch, ReadOptions, batches_of
+from shardmill_workers.formats.text import as_utf8, is_utf8
 from shardmill_workers.storage import FileInfo
 
 
@@ -25,50 +27,43 @@ class Piece:
         return self.format in ("jsonl", "text")
 
 
-def _allows_text(options: ReadOptions) -> bool:
-    """Whoever names a key expects records, unless they say that it is text."""
-    return options.keys == ("text",) or (len(options.keys) == 1 and options.input_format == "text")
-
-
 def divisible_format(head: bytes, location: str, options: ReadOptions) -> Format | None:
     """The format of a file that starts so, if ranges of it can be read by themselves."""
     if table := detection.table_format(head):
         return "parquet" if table == "parquet" else None
     has_only_returns = b"\r" in head[:-1] and b"\n" not in head
-    if decoding.compression_of(head) or not decoding.is_utf8(head) or has_only_returns:
+    if compression_of(head) or not is_utf8(head, options.encoding) or has_only_returns:
         return None
     try:
         detection.refuse_foreign(head)
-        found = detection.text_format(head, location, options.input_format)
+        found = detection.text_format(head, location, options)
     except BadFileError:
         return None  # reading it reports that
-    is_text_lines = found == "text" and options.text_unit == "line" and _allows_text(options)
-    return found if found == "jsonl" or is_text_lines else None
+    return found if found == "jsonl" or (found, options.text_unit) == ("text", "line") else None
 
 
 def open_piece(
-    piece: Piece, source: Source, options: ReadOptions, unpacker: decoding.Unpacker
+    piece: Piece, source: Source, options: ReadOptions, unpacker: Unpacker
 ) -> tuple[Format, Iterator[Batch]]:
     """Both this call and the iterator can raise `BadFileError`."""
-    found, keys = piece.format, options.keys
-    found = found or detection.table_format(bytes(source.read(0, 8)))
+    found, keys = piece.format or detection.table_format(bytes(source.read(0, 8))), options.keys
     if found in ("parquet", "arrow"):
         from shardmill_workers.corpus.reading.tables import table_records
 
         return found, batches_of(table_records(source, found, keys, piece.start, piece.stop), keys)
     if found:
         blocks = lines.owned_blocks(source, piece.start, piece.stop)
-    else:
-        head, blocks = unpacker.unpacked(source.blocks(piece.start, piece.stop))
-        detection.refuse_foreign(head)
-        head, blocks = decoding.as_utf8(head, blocks)
-        found = detection.text_format(head, piece.file.location, options.input_format)
-        if found == "text" and not _allows_text(options) and head.strip():
-            raise BadFileError("it is plain text, not JSON, so it has no --json-keys", line=0)
+        return found, lines.read_lines(blocks, keys, as_json=found == "jsonl")
+    head, blocks = unpacker.unpacked(source.blocks(piece.start, piece.stop))
+    detection.refuse_foreign(head)
+    if not is_utf8(head, options.encoding):
+        head, blocks = peek(as_utf8(blocks, options.encoding))
+    found = detection.text_format(head, piece.file.location, options)
     if found == "json":
-        return found, batches_of(json_records(blocks), keys)
-    if found == "jsonl" or len(keys) > 1:
-        return found, lines.read_json_lines(blocks, keys)
-    if options.text_unit == "line":
-        return found, lines.read_text_lines(blocks)
-    return found, lines.read_passages(blocks, whole_file=options.text_unit == "file")
+        return found, batches_of(json_records(blocks, keys), keys)
+    if found == "csv":
+        return found, batches_of(delimited.delimited_records(head, blocks, options), keys)
+    if found == "jsonl" or options.text_unit == "line":
+        return found, lines.read_lines(blocks, keys, as_json=found == "jsonl")
+    whole_file = options.text_unit == "file"
+    return found, batches_of(lines.passages(blocks, keys[0], whole_file=whole_file), keys)

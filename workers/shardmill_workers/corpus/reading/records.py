@@ -1,5 +1,6 @@
 """What every reader yields, and how text is taken from a record."""
 
+import codecs
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,13 +10,19 @@ from shardmill_workers.sizes import MIB
 
 LARGEST_RECORD = 64 * MIB
 TOO_LARGE = f"the record is larger than the limit of {LARGEST_RECORD // MIB} MiB; split it"
-NOT_UTF8 = "the text is not valid UTF-8 or UTF-16; save the file as UTF-8"
+NOT_UTF8 = "the text is not valid UTF-8, or not in the encoding given; name its own with --encoding"
+FULL_OF_NULS = "it is full of NUL bytes; if it is text, name its --encoding (utf-16-le, utf-32)"
+
+Column = list[Any]
+"""For each document, its text, or the list of its sentences."""
+Records = Iterator[tuple[int, object]]
+"""Each with the line on which it starts. A `BadRecordError` may stand for one."""
 
 _MISSING = object()
 _MOST_KEYS_SHOWN = 8
 _RECORD_OVERHEAD = 16
 _KINDS = {type(None): "null", bool: "a boolean", int: "a number", float: "a number"}
-_KINDS |= {str: "a string", list: "a list", dict: "an object", bytes: "binary data"}
+_KINDS |= {str: "a string", list: "a list", dict: "an object"}
 
 
 class BadRecordError(Exception):
@@ -35,6 +42,7 @@ class ReadOptions:
     keys: tuple[str, ...]
     input_format: str
     text_unit: str
+    encoding: str = "utf-8"
 
 
 class BadRecord(NamedTuple):
@@ -47,12 +55,14 @@ class BadRecord(NamedTuple):
 
 @dataclass
 class Batch:
-    columns: list[list[str]]
-    """For each key, the text of each good record."""
+    columns: list[Column]
+    """For each key, the good records."""
     bad: list[BadRecord] = field(default_factory=list)
     size: int = 0
     """About the bytes that it was read from."""
     last_line: int = 0
+    long_line: int = 0
+    """Where a record starts that is larger than a block, if it has one."""
 
     @classmethod
     def empty(cls, keys: Sequence[str]) -> "Batch":
@@ -62,7 +72,7 @@ class Batch:
     def documents(self) -> int:
         return len(self.columns[0])
 
-    def add(self, texts: Sequence[str]) -> None:
+    def add(self, texts: Column) -> None:
         for column, text in zip(self.columns, texts, strict=True):
             column.append(text)
 
@@ -87,6 +97,14 @@ def look_up(value: Any, key: str) -> Any:
         key = rest
 
 
+def has_key(record: object, key: str) -> bool:
+    return look_up(record, key) is not _MISSING
+
+
+def broken_json(message: str, column: int) -> str:
+    return f"broken JSON ({message.removesuffix(' at').lower()} at column {column:,})"
+
+
 def missing_key(key: str, present: Iterable[str]) -> str:
     shown = [repr(name[:40]) for name, _ in zip(present, range(_MOST_KEYS_SHOWN), strict=False)]
     return f"there is no key {key!r} (found: {', '.join(shown) or 'none'}); see --json-keys"
@@ -96,48 +114,69 @@ def _kind(value: object) -> str:
     return _KINDS.get(type(value)) or f"a {type(value).__name__}"
 
 
-def texts_of(record: object, keys: Sequence[str]) -> list[str]:
+def text_of(data: bytes) -> str:
+    if len(data) > LARGEST_RECORD + 1:
+        raise BadRecordError(TOO_LARGE)
+    if b"\0" in data and 3 * data.count(0) > len(data) + 3:
+        raise BadRecordError(FULL_OF_NULS)
+    try:  # files joined with `cat` have a byte order mark at the start of later lines too
+        return data.removeprefix(codecs.BOM_UTF8).decode()
+    except UnicodeDecodeError:
+        raise BadRecordError(NOT_UTF8) from None
+
+
+def _checked(text: object, key: str) -> str:
+    text = text_of(text) if isinstance(text, bytes) else text
+    if not isinstance(text, str):
+        raise BadRecordError(f"the value of {key!r} is {_kind(text)}, not text")
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        code = ord(text[error.start])
+        raise BadRecordError(
+            NOT_UTF8  # what `surrogateescape` makes of a wrong byte
+            if 0xDC80 <= code <= 0xDCFF
+            else f"the value of {key!r} has a lone surrogate (U+{code:04X}) "
+            f"at character {error.start + 1:,}, which is not text"
+        ) from None
+    return text
+
+
+def length_of(text: str | list[str]) -> int:
+    return len(text) if isinstance(text, str) else sum(map(len, text)) + len(text)
+
+
+def texts_of(record: object, keys: Sequence[str]) -> Column:
     if not isinstance(record, dict):
         raise BadRecordError(f"the record is {_kind(record)}, not a JSON object")
-    texts = [look_up(record, key) for key in keys]
-    for key, text in zip(keys, texts, strict=True):
-        if text is _MISSING:
+    texts: Column = []
+    for key in keys:
+        if (value := look_up(record, key)) is _MISSING:
             raise BadRecordError(missing_key(key, record))
-        if not isinstance(text, str):
-            raise BadRecordError(f"the value of {key!r} is {_kind(text)}, not text")
-        if len(text) > LARGEST_RECORD:
+        is_list = isinstance(value, list) and all(isinstance(v, str | bytes) for v in value)
+        texts.append([_checked(v, key) for v in value] if is_list else _checked(value, key))
+        if length_of(texts[-1]) > LARGEST_RECORD:
             raise BadRecordError(TOO_LARGE)
-        try:
-            text.isascii() or text.encode()
-        except UnicodeEncodeError as error:
-            raise BadRecordError(
-                f"the value of {key!r} has a lone surrogate (U+{ord(text[error.start]):04X}) "
-                f"at character {error.start + 1:,}, which is not text"
-            ) from None
     return texts
 
 
-def batches_of(records: Iterable[tuple[int, object]], keys: Sequence[str]) -> Iterator[Batch]:
-    """Gather lines and their records; a `BadRecordError` may stand for a record."""
+def batches_of(records: Records, keys: Sequence[str]) -> Iterator[Batch]:
     batch = Batch.empty(keys)
     try:
         for line, record in records:
             try:
                 if isinstance(record, BadRecordError):
                     raise record
-                texts = texts_of(record, keys)
-                batch.add(texts)
-                batch.size += sum(map(len, texts))
+                batch.add(texts := texts_of(record, keys))
+                batch.size += sum(map(length_of, texts))
             except BadRecordError as error:
                 batch.reject(line, error)
             batch.size += _RECORD_OVERHEAD
-            batch.last_line = line
+            batch.last_line = batch.long_line = line
             if batch.size >= BLOCK_BYTES:
                 yield batch
                 batch = Batch.empty(keys)
     except BadFileError:
-        if batch.size:
-            yield batch
-        raise
-    if batch.size:
         yield batch
+        raise
+    yield batch

@@ -1,7 +1,8 @@
 """Parquet and Arrow files. Imported only when one turns up, as pyarrow is slow to load."""
 
 import io
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -9,17 +10,19 @@ import pyarrow.parquet as pq
 
 from shardmill_workers.corpus.reading.bridge import Source
 from shardmill_workers.corpus.reading.records import (
+    LARGEST_RECORD,
     NOT_UTF8,
     BadFileError,
     BadRecordError,
+    Records,
     missing_key,
 )
 from shardmill_workers.sizes import MIB
 
 _MOST_ROWS_AT_ONCE = 512
+_BATCH_BYTES = 8 * MIB
+_LAZY = {"buffer_size": 4 * MIB, "pre_buffer": False, "page_checksum_verification": True}
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
-
-Rows = Iterator[tuple[int, object]]
 
 
 class _File(io.RawIOBase):
@@ -43,6 +46,10 @@ class _File(io.RawIOBase):
         return len(data)
 
 
+def _opened(source: Source, buffer: int = 1) -> io.BufferedReader:
+    return io.BufferedReader(_File(source), buffer)
+
+
 def _columns(names: Sequence[str], keys: Sequence[str]) -> list[str]:
     columns = [key if key in names else key.partition(".")[0] for key in keys]
     for key, column in zip(keys, columns, strict=True):
@@ -63,17 +70,42 @@ def _records(batch: pa.RecordBatch) -> list[object]:
 
 
 def _rows_at_once(rows: int, size: int) -> int:
-    return max(1, min(_MOST_ROWS_AT_ONCE, rows * MIB // max(size, 1)))
+    return max(1, min(_MOST_ROWS_AT_ONCE, rows * _BATCH_BYTES // max(size, 1)))
 
 
-def _parquet_rows(source: Source, keys: Sequence[str], start: int, stop: int) -> Rows:
+def _longest_value(source: Source, file: pq.ParquetFile, group: int, path: str) -> int:
+    """Of a column's dictionary, all of which comes with the first row."""
+    coded = pq.ParquetFile(_opened(source), metadata=file.metadata, read_dictionary=[path], **_LAZY)
+    values = next(coded.iter_batches(1, [group], [path], use_threads=False)).column(0)
+    while not pa.types.is_dictionary(values.type) and values.type.num_fields:
+        values = values.field(0) if pa.types.is_struct(values.type) else values.values
+    entries = values.dictionary if pa.types.is_dictionary(values.type) else values
+    return max((len(entry.as_buffer() or b"") for entry in entries), default=0)
+
+
+def _expanded_size(source: Source, file: pq.ParquetFile, group: int, columns: list[str]) -> int:
+    """A bound on a row group's bytes: a page can repeat a long value in a few bits."""
+    size, chunks = 0, file.metadata.row_group(group)
+    for chunk in map(chunks.column, range(chunks.num_columns)):
+        if not any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in columns):
+            continue
+        stored = chunk.total_uncompressed_size
+        if stored > max(4 * LARGEST_RECORD, 1000 * chunk.total_compressed_size):
+            raise BadFileError(f"row group {group} expands over 1,000 times; write smaller ones", 0)
+        size += stored
+        if "DELTA_BYTE_ARRAY" in chunk.encodings:
+            size += chunk.num_values * stored
+        elif chunk.physical_type == "BYTE_ARRAY" and "DICTIONARY" in str(chunk.encodings):
+            longest = _longest_value(source, file, group, chunk.path_in_schema)
+            if chunk.num_values * longest > 4 * LARGEST_RECORD * chunks.num_rows:
+                raise BadFileError(f"a row of group {group} may be larger than the limit", 0)
+            size += chunk.num_values * longest
+    return size
+
+
+def _parquet_rows(source: Source, keys: Sequence[str], start: int, stop: int) -> Records:
     """A range takes the row groups whose share of the rows begins in its share of the bytes."""
-    file = pq.ParquetFile(
-        io.BufferedReader(_File(source), 1),
-        buffer_size=4 * MIB,
-        pre_buffer=False,
-        page_checksum_verification=True,
-    )
+    file = pq.ParquetFile(_opened(source), **_LAZY)
     try:
         columns = _columns(file.schema_arrow.names, keys)
     except BadFileError:
@@ -84,7 +116,8 @@ def _parquet_rows(source: Source, keys: Sequence[str], start: int, stop: int) ->
     for number in range(file.num_row_groups):
         group = file.metadata.row_group(number)
         if group.num_rows and start * total <= first * source.file.size < stop * total:
-            rows, row = _rows_at_once(group.num_rows, group.total_byte_size), first + 1
+            size = _expanded_size(source, file, number, columns)
+            rows, row = _rows_at_once(group.num_rows, size), first + 1
             for batch in file.iter_batches(rows, [number], columns, use_threads=False):
                 yield from enumerate(_records(batch), row)
                 row += len(batch)
@@ -93,8 +126,8 @@ def _parquet_rows(source: Source, keys: Sequence[str], start: int, stop: int) ->
         first += group.num_rows
 
 
-def _arrow_rows(source: Source, keys: Sequence[str]) -> Rows:
-    stream = io.BufferedReader(_File(source), MIB)
+def _arrow_rows(source: Source, keys: Sequence[str]) -> Records:
+    stream = _opened(source, MIB)
     is_stream = bytes(source.read(0, 6)) != b"ARROW1"
     options = pa.ipc.IpcReadOptions(use_threads=False)
     if is_stream:
@@ -105,8 +138,9 @@ def _arrow_rows(source: Source, keys: Sequence[str]) -> Rows:
     columns, row = _columns(reader.schema.names, keys), 1
     for whole in batches:
         batch = whole.select(columns)
-        _require_sound(batch)
-        step = _rows_at_once(len(batch), batch.nbytes)
+        batch.validate(full=True)  # there is no checksum, and pyarrow would follow a bad offset
+        can_repeat = re.search("dictionary<|_view|run_end", str(batch.schema.types))
+        step = 1 if can_repeat else _rows_at_once(len(batch), batch.nbytes)
         for at in range(0, len(batch), step):
             yield from enumerate(_records(batch.slice(at, step)), row + at)
         row += len(batch)
@@ -116,15 +150,7 @@ def _arrow_rows(source: Source, keys: Sequence[str]) -> Rows:
         raise pa.ArrowInvalid("it does not end with the end of its stream")
 
 
-def _require_sound(batch: pa.RecordBatch) -> None:
-    """The format has no checksum, and pyarrow follows a damaged offset out of its buffer."""
-    try:
-        batch.validate(full=True)
-    except pa.ArrowInvalid as error:
-        raise pa.ArrowInvalid(f"a batch of rows is invalid: {error}") from None
-
-
-def table_records(source: Source, kind: str, keys: Sequence[str], start: int, stop: int) -> Rows:
+def table_records(source: Source, kind: str, keys: Sequence[str], start: int, stop: int) -> Records:
     """Yield each row's number and record."""
     rows = (
         _parquet_rows(source, keys, start, stop) if kind == "parquet" else _arrow_rows(source, keys)

@@ -1,13 +1,16 @@
 """Fetches a tokenizer's files from the hub or from storage. None of them is code."""
 
 import asyncio
-from dataclasses import dataclass
+import json
+import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from shardmill_workers import storage
 from shardmill_workers.corpus.request import is_hub_name
-from shardmill_workers.corpus.sources import read_small_file
+from shardmill_workers.corpus.small_files import parse_json_object, read_small_file
 from shardmill_workers.errors import ShardmillError, StorageError
+from shardmill_workers.formats.text import decode_text
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.scope import is_allowed
@@ -16,14 +19,14 @@ DEFINITION = "tokenizer.json"
 TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
 MODEL_CONFIGS = ("config.json", "generation_config.json")
 
+_USUAL = (DEFINITION, *TOKENIZER_CONFIGS, *MODEL_CONFIGS, "added_tokens.json")
+_VOCABULARIES: tuple[str, ...] = ("vocab.json", "vocab.txt", "merges.txt", "tekken.json")
+_VOCABULARIES += ("tokenizer.model", "spiece.model", "spm.model", "sentencepiece*.model")
+_NAMES_A_FILE = re.compile(r"_(files?|path|spm)$|^(vocab|merges|init_inputs)$")
 _LARGEST_FILE = 256 * MIB
 
-
-@dataclass(frozen=True)
-class TokenizerFiles:
-    definition: bytes
-    configs: dict[str, bytes]
-    """By file name; only those that exist."""
+Files = dict[str, bytes]
+"""By name; only those that exist."""
 
 
 async def read_required(location: str) -> bytes:
@@ -33,37 +36,57 @@ async def read_required(location: str) -> bytes:
     return await read_small_file(file, _LARGEST_FILE)
 
 
-async def fetch(tokenizer: str) -> TokenizerFiles:
-    names = (DEFINITION, *TOKENIZER_CONFIGS, *MODEL_CONFIGS)
-    if is_hub_name(tokenizer):
-        found = await asyncio.to_thread(_download, tokenizer, names)
-    elif await storage.stat(tokenizer) is None:
-        found = await _read_folder(tokenizer, names)
-        if not found and not any(await storage.list_folder(tokenizer)):
-            raise StorageError(f"the tokenizer {tokenizer} does not exist")
-    elif locations.name(tokenizer) == DEFINITION:
-        found = await _read_folder(locations.parent(tokenizer), names)
-    else:  # under another name, nothing says that the configs beside it are its own
+async def fetch(tokenizer: str) -> tuple[Files, bool]:
+    """Also return whether `AutoTokenizer` defines the ids, which it does not for a bare file."""
+    if not is_hub_name(tokenizer) and await storage.stat(tokenizer):
         found = {DEFINITION: await read_required(tokenizer)}
+        # Under another name, nothing says that the configs beside it are its own.
+        for name in _USUAL[1:] if locations.name(tokenizer) == DEFINITION else ():
+            location = locations.join(locations.parent(tokenizer), name)
+            if is_allowed(location) and await storage.stat(location):
+                found[name] = await read_required(location)
+        return found, False
+    found = await _from_folder(tokenizer, _USUAL)
     if DEFINITION not in found:
-        raise ShardmillError(
-            f"{tokenizer} has no {DEFINITION}; make one with transformers "
-            "(AutoTokenizer.from_pretrained(...).save_pretrained(...)), "
-            "or pass --vocab-file and --merge-file"
-        )
-    return TokenizerFiles(found.pop(DEFINITION), found)
+        if not (vocabularies := await _from_folder(tokenizer, _VOCABULARIES)):
+            raise ShardmillError(
+                f"{tokenizer} has no {DEFINITION}, no SentencePiece model and no vocabulary"
+            )
+        found |= vocabularies
+    cleaned = {name: _cleaned(name, data, tokenizer) for name, data in found.items()}
+    return cleaned, set(found) != {DEFINITION}
 
 
-async def _read_folder(folder: str, names: tuple[str, ...]) -> dict[str, bytes]:
-    found = {}
-    for name in names:
-        location = locations.join(folder, name)
-        if (name == DEFINITION or is_allowed(location)) and (file := await storage.stat(location)):
-            found[name] = await read_small_file(file, _LARGEST_FILE)
-    return found
+def _cleaned(name: str, data: bytes, tokenizer: str) -> bytes:
+    """As transformers must have it: plain UTF-8, naming no file outside the folder."""
+    if name.endswith(".model"):
+        return data
+    if name not in TOKENIZER_CONFIGS:
+        return decode_text(data, f"{name} of {tokenizer}").encode()
+    config = parse_json_object(data, f"{name} of {tokenizer}")
+    kept = {key: value for key, value in config.items() if not _NAMES_A_FILE.search(key)}
+    return json.dumps(kept).encode()
 
 
-def _download(tokenizer: str, names: tuple[str, ...]) -> dict[str, bytes]:
+async def _from_folder(tokenizer: str, patterns: tuple[str, ...]) -> Files:
+    if is_hub_name(tokenizer):
+        return await asyncio.to_thread(_download, tokenizer, patterns)
+    listing = await storage.list_folder(tokenizer)
+    if not any(listing):
+        raise StorageError(f"the tokenizer {tokenizer} does not exist")
+    present = (*(file.location for file in listing.files), *listing.broken)
+    return {
+        name: await read_required(location)
+        for location in present
+        if _matches(name := locations.name(location), patterns)
+    }
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _download(tokenizer: str, patterns: tuple[str, ...]) -> Files:
     """A snapshot gives all the files of one commit, and comes from the cache when offline."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -71,8 +94,9 @@ def _download(tokenizer: str, names: tuple[str, ...]) -> dict[str, bytes]:
     disable_progress_bars()
     name, _, revision = tokenizer.partition("@")
     try:
-        folder = snapshot_download(name, revision=revision or None, allow_patterns=list(names))
-        return {n: path.read_bytes() for n in names if (path := Path(folder, n)).is_file()}
+        folder = snapshot_download(name, revision=revision or None, allow_patterns=list(patterns))
+        paths = Path(folder).iterdir()
+        return {path.name: path.read_bytes() for path in paths if _matches(path.name, patterns)}
     except Exception as error:  # the kinds vary by release, and their messages name endpoints
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         cause = type(error).__name__ if response is None else f"HTTP {response.status_code}"

@@ -1,12 +1,12 @@
-"""Finds the shortcut that agrees with a tokenizer on awkward strings."""
+"""Finds the fast engine that agrees with a tokenizer on awkward strings."""
 
 import random
 from contextlib import suppress
 
 from tokenizers import Tokenizer
 
+from shardmill_workers.corpus.tokenizing.fast_engines import FastEngine, Fastokens
 from shardmill_workers.corpus.tokenizing.reference import Reference
-from shardmill_workers.corpus.tokenizing.shortcuts import Fastokens, Shortcut
 from shardmill_workers.corpus.tokenizing.word_cache import WordCache
 from shardmill_workers.errors import ShardmillError
 
@@ -31,11 +31,11 @@ def _probes(tokenizer: Tokenizer) -> list[str]:
     return [*mixed, "", *(f"{text} a {text}a{text}  {text}\n" for text in contents)]
 
 
-def find_shortcut(reference: Reference) -> Shortcut | None:
+def find_fast_engine(reference: Reference) -> FastEngine | None:
     """The answer follows from the tokenizer alone, so every worker finds the same."""
     for kind in (Fastokens, WordCache):
         with suppress(ShardmillError):
-            shortcut = kind(reference)
-            shortcut.require_agreement(_probes(reference.tokenizer))
-            return shortcut
+            engine = kind(reference)
+            engine.require_agreement(_probes(reference.tokenizer))
+            return engine
     return None

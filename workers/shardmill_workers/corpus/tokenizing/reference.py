@@ -1,13 +1,12 @@
 """`tokenizers`, which defines the right ids."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from shardmill_workers.corpus.tokenizing.spec import TokenizerSpec
 from shardmill_workers.errors import ShardmillError
@@ -51,8 +50,13 @@ class Reference:
     def __init__(self, spec: TokenizerSpec) -> None:
         for variable, value in _ONE_THREAD.items():
             os.environ.setdefault(variable, value)
-        self.spec, self.tokenizer = spec, Tokenizer.from_buffer(spec.definition)
+        self.spec, self.tokenizer = spec, spec.load()
         self.special_ids: list[int] = self.tokenizer.encode("").ids if spec.special_tokens else []
+        self.leading = len(self.special_ids)
+        """How many of those come before a text."""
+        with suppress(Exception):  # it may have no token for a letter
+            owners = self.tokenizer.encode("a").sequence_ids
+            self.leading = owners.index(0) if self.special_ids else 0
 
     def rows(self, texts: list[str], *, special_tokens: bool) -> list[list[int]]:
         encode, rows = self.tokenizer.encode_batch_fast, []
@@ -71,3 +75,8 @@ class Reference:
 def flattened(rows: list[list[int]]) -> Encoded:
     sizes = np.fromiter(map(len, rows), np.int64, len(rows))
     return Encoded(np.fromiter(chain.from_iterable(rows), np.uint32, int(sizes.sum())), sizes)
+
+
+def joined(some: Iterable[Encoded]) -> Encoded:
+    parts = list(some) or [flattened([])]
+    return parts[0] if len(parts) == 1 else Encoded(*map(np.concatenate, zip(*parts, strict=True)))

@@ -8,11 +8,6 @@ from itertools import pairwise
 from shardmill_workers.errors import DamagedFileError, ShardmillError
 
 _INSTALL = "python -m nltk.downloader punkt_tab"
-_ENGLISH_ABBREVIATIONS = """
-    mr mrs ms dr prof sr jr st mt gen col capt lt sgt rev gov sen rep hon vs e.g i.e cf al fig eq
-    vol pp approx dept inc ltd corp co bros ave blvd a.m p.m u.s u.k u.n ph.d
-    jan feb apr jun jul aug sep sept oct nov dec
-"""
 
 
 @dataclass(frozen=True)
@@ -23,29 +18,22 @@ class SentenceModel:
     digest: str
     keep_newlines: bool
     abbreviations: frozenset[str] = field(repr=False)
-    collocations: frozenset[tuple[str, str]] = field(default=frozenset(), repr=False)
-    starters: frozenset[str] = field(default=frozenset(), repr=False)
-    contexts: tuple[tuple[str, int], ...] = field(default=(), repr=False)
+    collocations: frozenset[tuple[str, str]] = field(repr=False)
+    starters: frozenset[str] = field(repr=False)
+    contexts: tuple[tuple[str, int], ...] = field(repr=False)
 
 
-def load_sentence_model(lang: str, keep_newlines: bool, warnings: list[str]) -> SentenceModel:
+def load_sentence_model(lang: str, keep_newlines: bool) -> SentenceModel:
     from nltk.data import find
     from nltk.tokenize.punkt import load_punkt_params
 
     try:
         found = load_punkt_params(find(f"tokenizers/punkt_tab/{lang}/"))
     except LookupError:
-        if lang != "english":
-            raise ShardmillError(
-                f"NLTK has no sentence model for {lang} here; check --lang, and run `{_INSTALL}`"
-            ) from None
-        warnings.append(
-            "NLTK's English model is not installed, so sentences are split with a short list of "
-            f"abbreviations; for the model that Megatron uses, run `{_INSTALL}`"
-        )
-        return SentenceModel(
-            "built-in/english", "", keep_newlines, frozenset(_ENGLISH_ABBREVIATIONS.split())
-        )
+        raise ShardmillError(
+            f"--split-sentences needs NLTK's Punkt, as Megatron does, and there is no sentence "
+            f"model for {lang} here; check --lang, and run `{_INSTALL}`"
+        ) from None
     except (OSError, ValueError) as error:
         raise DamagedFileError(
             f"NLTK's sentence model for {lang} is damaged ({error}); run `{_INSTALL}` again"

@@ -2,22 +2,21 @@
 
 import asyncio
 import hashlib
-import json
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import msgspec
+from tokenizers import Tokenizer, __version__
 
-from shardmill_workers.corpus.request import PreprocessRequest
-from shardmill_workers.corpus.sources import parse_json_object
-from shardmill_workers.corpus.tokenizing import files
+from shardmill_workers.corpus.request import PreprocessRequest, is_hub_name
+from shardmill_workers.corpus.small_files import parse_json_object
+from shardmill_workers.corpus.tokenizing import files, vocabularies
 from shardmill_workers.errors import DamagedFileError, ShardmillError, UnsupportedError
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
+from shardmill_workers.formats.text import decode_text
 
 _NARROW_VOCABULARY = 65_500  # Megatron's threshold, not 65,536
 _NULL = msgspec.Raw(b"null")
+_SAMPLE = "The Miller's 2,048 grindstones (unquestionably) turn in Z\xfcrich, \u6771\u4eac."
 _USE_A_FLAG = "name it with --eod-token or --eod-id"
 
 # Raw, so that no score in a model is parsed and printed again.
@@ -29,7 +28,11 @@ class TokenizerSpec:
     name: str
     definition: bytes = field(repr=False)
     """A tokenizer.json without truncation, padding or dropout."""
+    splits_special_tokens: bool
     digest: str
+    """Changes with anything that could change an id."""
+    identity: str
+    """The same for one tokenizer however it was named or saved."""
     vocab_size: int
     """One more than the largest id."""
     special_tokens: bool
@@ -39,58 +42,77 @@ class TokenizerSpec:
     def dtype(self) -> str:
         return "uint16" if self.vocab_size < _NARROW_VOCABULARY else "int32"
 
+    def load(self) -> Tokenizer:
+        return _load(self.definition, self.splits_special_tokens)
+
+
+def _load(definition: bytes, splits_special_tokens: bool) -> Tokenizer:
+    tokenizer = Tokenizer.from_buffer(definition)
+    tokenizer.encode_special_tokens = splits_special_tokens
+    return tokenizer
+
 
 async def load_spec(request: PreprocessRequest, warnings: list[str]) -> TokenizerSpec:
-    from shardmill_workers.corpus.tokenizing import vocabularies
-
-    name = request.tokenizer or request.vocab_file or ""
+    name, is_auto = request.tokenizer or request.vocab_file or "", False
     if request.tokenizer:
-        found = await files.fetch(name)
+        found, is_auto = await files.fetch(name)
     elif request.merge_file:
         found = await vocabularies.gpt2_files(name, request.merge_file)
     else:
         lowercase = request.tokenizer_type == "BertWordPieceLowerCase"
         found = await vocabularies.bert_files(name, lowercase=lowercase)
-    return await asyncio.to_thread(_settle, request, name, found, warnings)
+    return await asyncio.to_thread(_settle, request, name, found, is_auto, warnings)
 
 
 def _settle(
-    request: PreprocessRequest, name: str, found: files.TokenizerFiles, warnings: list[str]
+    request: PreprocessRequest, name: str, found: files.Files, is_auto: bool, warnings: list[str]
 ) -> TokenizerSpec:
-    from tokenizers import Tokenizer, __version__
+    auto = None
+    if is_auto:
+        from shardmill_workers.corpus.tokenizing.auto_tokenizer import define
 
+        auto = define(name, name.partition("@")[0] if is_hub_name(name) else None, found)
+    splits = bool(auto and auto.splits_special_tokens)
     try:
-        definition = _deterministic(found.definition, warnings)
-        tokenizer = Tokenizer.from_buffer(definition)
-        largest = _largest_id(tokenizer)
+        data = bytes(auto.tokenizer) if auto else decode_text(found[files.DEFINITION], name)
+        definition = _deterministic(data, warnings)
+        tokenizer = _load(definition, splits)
+        vocabulary = tokenizer.get_vocab()
+        largest = max([*vocabulary.values(), *tokenizer.encode("").ids])
     except Exception as error:  # the library raises nothing narrower
         raise DamagedFileError(
-            f"{name} is not a tokenizer that `tokenizers` can load ({error!s:.200}); "
-            "it must be a whole tokenizer.json, not a SentencePiece model or a bare vocabulary"
+            f"{name} is not a tokenizer that `tokenizers` can load ({error!s:.200}); it must be "
+            "a whole tokenizer.json, or the folder of a SentencePiece model and its config"
         ) from None
     if largest >= 1 << 31:
         raise UnsupportedError(f"{name} has the id {largest:,}, which does not fit in an int32")
-    eod_id = _end_token(request, name, tokenizer, found.configs) if request.append_eod else None
-    digest = hashlib.sha256(__version__.encode() + definition).hexdigest()
+    eod_id = None
+    if request.append_eod:
+        eod_id = _end_token(request, name, tokenizer, found, auto.eos_token if auto else None)
     return TokenizerSpec(
-        name, definition, digest, largest + 1, not request.no_special_tokens, eod_id
+        name,
+        definition,
+        splits,
+        hashlib.sha256(__version__.encode() + definition).hexdigest(),
+        _identity(tokenizer, vocabulary),
+        largest + 1,
+        not request.no_special_tokens,
+        eod_id,
     )
 
 
-def _largest_id(tokenizer: "Tokenizer") -> int:
-    from tokenizers.models import Unigram
-
-    if isinstance(tokenizer.model, Unigram):  # a list, and often a long one, so it has no gaps
-        last = tokenizer.get_vocab_size(with_added_tokens=False) - 1
-        ids = [last, *tokenizer.get_added_tokens_decoder()]
-    else:
-        ids = list(tokenizer.get_vocab().values())
-    largest: int = max(ids + tokenizer.encode("").ids)
-    return largest
+def _identity(tokenizer: Tokenizer, vocabulary: dict[str, int]) -> str:
+    """What each id stands for, and how a sample is cut. Records hold it: it can never change."""
+    tokens = sorted(vocabulary, key=vocabulary.__getitem__)
+    sample: list[int] = []
+    with suppress(Exception):  # it may have no token for these words, nor for unknown ones
+        sample = tokenizer.encode(_SAMPLE, add_special_tokens=False).ids
+    content = msgspec.msgpack.encode([tokens, sorted(vocabulary.values()), sample])
+    return hashlib.sha256(content).hexdigest()[:32]
 
 
-def _deterministic(data: bytes, warnings: list[str]) -> bytes:
-    fields = decode_fields(data.decode(json.detect_encoding(data)))
+def _deterministic(data: bytes | str, warnings: list[str]) -> bytes:
+    fields = decode_fields(data)
     if "model" not in fields:
         raise ValueError("it has no model")
     model = decode_fields(fields["model"])
@@ -101,7 +123,11 @@ def _deterministic(data: bytes, warnings: list[str]) -> bytes:
 
 
 def _end_token(
-    request: PreprocessRequest, name: str, tokenizer: "Tokenizer", configs: dict[str, bytes]
+    request: PreprocessRequest,
+    name: str,
+    tokenizer: Tokenizer,
+    configs: files.Files,
+    default: str | None,
 ) -> int:
     token: str | int
     if request.eod_token is not None:
@@ -109,7 +135,7 @@ def _end_token(
     elif request.eod_id is not None:
         token, origin = request.eod_id, "--eod-id"
     else:
-        token, origin = _configured_end(name, configs)
+        token, origin = _configured_end(name, configs, default)
     number: int | None = None
     if isinstance(token, str):
         number = tokenizer.token_to_id(token.encode(errors="replace").decode())
@@ -123,7 +149,7 @@ def _end_token(
     return number
 
 
-def _configured_end(name: str, configs: dict[str, bytes]) -> tuple[str | int, str]:
+def _configured_end(name: str, configs: files.Files, default: str | None) -> tuple[str | int, str]:
     """The tokenizer's own word comes first: a chat model's config lists every stop token."""
     for file in (*files.TOKENIZER_CONFIGS, *files.MODEL_CONFIGS):
         if file not in configs:
@@ -143,6 +169,8 @@ def _configured_end(name: str, configs: dict[str, bytes]) -> tuple[str | int, st
             token = token[0]
         if token is not None:
             return token, file
+    if default is not None:
+        return default, "the tokenizer's class"
     raise ShardmillError(
         f"--append-eod needs an end token, and no config of {name} has eos_token or "
         f"eos_token_id; {_USE_A_FLAG}"

@@ -3,30 +3,28 @@
 import json
 import re
 
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from shardmill_workers.corpus.sources import parse_json_object
+from shardmill_workers.corpus.small_files import parse_json_object
 from shardmill_workers.corpus.tokenizing.files import (
+    DEFINITION,
     TOKENIZER_CONFIGS,
-    TokenizerFiles,
+    Files,
     read_required,
 )
 from shardmill_workers.errors import DamagedFileError
+from shardmill_workers.formats.text import decode_text
 
 _GPT2_CONFIG = json.dumps({"eos_token": "<|endoftext|>"}).encode()  # fixed by Megatron's class
 _LONGEST_BERT_WORD = 200
 
 
 async def _read_lines(location: str) -> list[str]:
-    data = await read_required(location)
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        raise DamagedFileError(f"{location} is not valid UTF-8 or UTF-16") from None
+    text = decode_text(await read_required(location), location)
     return re.split(r"\r\n?|\n", text.rstrip("\r\n"))
 
 
-async def gpt2_files(vocab_file: str, merge_file: str) -> TokenizerFiles:
+async def gpt2_files(vocab_file: str, merge_file: str) -> Files:
     vocabulary = parse_json_object(await read_required(vocab_file), vocab_file)
     merges = []
     for number, line in enumerate(await _read_lines(merge_file), 1):
@@ -39,10 +37,11 @@ async def gpt2_files(vocab_file: str, merge_file: str) -> TokenizerFiles:
     except Exception as error:  # the library raises nothing narrower
         raise DamagedFileError(f"{vocab_file} and {merge_file} do not fit: {error}") from None
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    return TokenizerFiles(tokenizer.to_str().encode(), {TOKENIZER_CONFIGS[0]: _GPT2_CONFIG})
+    tokenizer.decoder = decoders.ByteLevel()
+    return {DEFINITION: tokenizer.to_str().encode(), TOKENIZER_CONFIGS[0]: _GPT2_CONFIG}
 
 
-async def bert_files(vocab_file: str, *, lowercase: bool) -> TokenizerFiles:
+async def bert_files(vocab_file: str, *, lowercase: bool) -> Files:
     """As in Megatron, there is no [CLS] or [SEP]: its BERT dataset adds those."""
     vocabulary = {line.strip(): at for at, line in enumerate(await _read_lines(vocab_file))}
     if "[UNK]" not in vocabulary:
@@ -52,4 +51,5 @@ async def bert_files(vocab_file: str, *, lowercase: bool) -> TokenizerFiles:
     )
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    return TokenizerFiles(tokenizer.to_str().encode(), {})
+    tokenizer.decoder = decoders.WordPiece()
+    return {DEFINITION: tokenizer.to_str().encode()}

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from shardmill_workers.corpus.tokenizing.fast_engines import DisagreementError, FastEngine
 from shardmill_workers.corpus.tokenizing.reference import Encoded, Reference, failing_as, flattened
-from shardmill_workers.corpus.tokenizing.shortcuts import DisagreementError, Shortcut
 from shardmill_workers.corpus.tokenizing.spec import decode_fields
 from shardmill_workers.formats.indexed import Integers
 from shardmill_workers.sizes import MIB
@@ -97,7 +97,7 @@ class _WordEncoder:
         return _rows_of(ids, _bounds(sizes), np.argsort(np.argsort(~is_alone, kind="stable")))
 
 
-class WordCache(Shortcut):
+class WordCache(FastEngine):
     name = Reference.name
     batch_bytes = 2 * Reference.batch_bytes
 

@@ -1,6 +1,11 @@
 """Indexed datasets: `.bin` and `.idx` pairs, alone or joined by a manifest."""
 
-from shardmill_workers.formats.indexed.dataset import IndexedDataset, open_dataset
+from shardmill_workers.formats.indexed.dataset import (
+    StoredDataset,
+    is_dataset,
+    open_dataset,
+    require_one_tokenizer,
+)
 from shardmill_workers.formats.indexed.layout import Dialect, IndexLayout, Integers
 from shardmill_workers.formats.indexed.manifest import MANIFEST_SUFFIX, Shard, manifest_bytes
 from shardmill_workers.formats.indexed.pair import Pair, open_pair
@@ -11,13 +16,15 @@ __all__ = [
     "Dialect",
     "IndexLayout",
     "IndexWriter",
-    "IndexedDataset",
     "Integers",
     "Pair",
     "PairWriter",
     "Shard",
+    "StoredDataset",
     "as_bytes",
+    "is_dataset",
     "manifest_bytes",
     "open_dataset",
     "open_pair",
+    "require_one_tokenizer",
 ]

@@ -4,7 +4,7 @@ import hashlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -12,26 +12,41 @@ import numpy as np
 
 from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
-from shardmill_workers.errors import DamagedFileError, ShardmillError, StorageError
+from shardmill_workers.errors import (
+    DamagedFileError,
+    ShardmillError,
+    StorageError,
+    UnsupportedError,
+)
 from shardmill_workers.formats.indexed.layout import Integers
 from shardmill_workers.formats.indexed.manifest import MANIFEST_SUFFIX, open_shards
 from shardmill_workers.formats.indexed.pair import Pair, open_pair, read_layout
+from shardmill_workers.formats.indexed.provenance import (
+    RECORD_SUFFIX,
+    SHARD_NUMBER,
+    Provenance,
+    TokenizerRecord,
+    read_provenance,
+)
 from shardmill_workers.storage import FileInfo, locations
+from shardmill_workers.storage.scope import is_allowed
 
 # Saved loader states and analyses hold fingerprints: these numbers can never change.
 _SAMPLED_TOKENS = 64, 1 << 14  # places, and entries at each
 _SAMPLED_SEQUENCES = 16, 1 << 12
 
+_SUFFIXES = (".bin", ".idx", MANIFEST_SUFFIX)
 _READS_AT_ONCE = 16
 _MOST_SUGGESTIONS = 5
 
 
 @dataclass(frozen=True)
-class IndexedDataset:
+class StoredDataset:
     location: str
     """The prefix, without any suffix."""
     pairs: tuple[Pair, ...]
     manifest: FileInfo | None = None
+    provenance: Provenance | None = field(default=None, compare=False)
 
     @cached_property
     def first_tokens(self) -> list[int]:
@@ -122,16 +137,55 @@ def _spread(total: int, places: int, length: int) -> list[tuple[int, int]]:
     return [(start, start + length) for start in starts]
 
 
-async def open_dataset(location: str) -> IndexedDataset:
+async def open_dataset(location: str) -> StoredDataset:
     """Open a dataset by its prefix, or by the name of its `.bin`, `.idx` or manifest."""
+    dataset = await _open_files(location)
+    files = [file for pair in dataset.pairs for file in (pair.data, pair.index)]
+    for prefix in dict.fromkeys([dataset.location, SHARD_NUMBER.sub("", dataset.location)]):
+        if (record := await read_provenance(prefix)) and record.describes(prefix, files):
+            return replace(dataset, provenance=record)
+    return dataset
+
+
+async def is_dataset(location: str) -> bool:
+    """Whether it is a dataset's prefix or one of its files, however damaged."""
+    ending = next((end for end in (*_SUFFIXES, RECORD_SUFFIX) if location.endswith(end)), "")
+    prefix = location.removesuffix(ending)
+    if prefix == locations.parent(prefix):
+        return False
+    # A .bin alone may be a model's weights.
+    for name in (f"{prefix}.idx", prefix + MANIFEST_SUFFIX, prefix + RECORD_SUFFIX):
+        if is_allowed(name) and await storage.stat(name):
+            return True
+    return False
+
+
+def require_one_tokenizer(datasets: Sequence[StoredDataset]) -> TokenizerRecord | None:
+    """Return it, if a record names it. A dataset without a record goes with any."""
+    known = [
+        (d, d.provenance.tokenizer) for d in datasets if d.provenance and d.provenance.tokenizer
+    ]
+    for dataset, tokenizer in known:
+        if tokenizer.identity != known[0][1].identity:
+            raise UnsupportedError(
+                f"{known[0][0].location} was made with the tokenizer {known[0][1].name}, and "
+                f"{dataset.location} with {tokenizer.name}, whose ids differ; "
+                "make both with the same one"
+            )
+    return known[0][1] if known else None
+
+
+async def _open_files(location: str) -> StoredDataset:
     if dataset := await _open_prefix(location):
         return dataset
-    for suffix in (".bin", ".idx", MANIFEST_SUFFIX):
+    if location.endswith(RECORD_SUFFIX):
+        return await _open_files(location.removesuffix(RECORD_SUFFIX))
+    for suffix in _SUFFIXES:
         if location.endswith(suffix) and (file := await storage.stat(location)):
             prefix = location.removesuffix(suffix)
             if suffix == MANIFEST_SUFFIX:
-                return IndexedDataset(prefix, tuple(await open_shards(file)), file)
-            return IndexedDataset(prefix, (await open_pair(prefix),))
+                return StoredDataset(prefix, tuple(await open_shards(file)), file)
+            return StoredDataset(prefix, (await open_pair(prefix),))
     nearby = ", ".join((await _prefixes_near(location))[:_MOST_SUGGESTIONS])
     raise StorageError(
         f"there is no dataset at {location}: neither .bin and .idx nor {MANIFEST_SUFFIX} follow "
@@ -139,7 +193,7 @@ async def open_dataset(location: str) -> IndexedDataset:
     )
 
 
-async def _open_prefix(prefix: str) -> IndexedDataset | None:
+async def _open_prefix(prefix: str) -> StoredDataset | None:
     if prefix == locations.parent(prefix):
         return None  # a suffix would name another bucket
     manifest = await storage.stat(prefix + MANIFEST_SUFFIX)
@@ -149,8 +203,8 @@ async def _open_prefix(prefix: str) -> IndexedDataset | None:
             f"{prefix} names two datasets; say {prefix}.idx or {manifest.location}, or remove one"
         )
     if manifest:
-        return IndexedDataset(prefix, tuple(await open_shards(manifest)), manifest)
-    return IndexedDataset(prefix, (await open_pair(prefix),)) if has_pair else None
+        return StoredDataset(prefix, tuple(await open_shards(manifest)), manifest)
+    return StoredDataset(prefix, (await open_pair(prefix),)) if has_pair else None
 
 
 async def _prefixes_near(location: str) -> list[str]:

@@ -44,6 +44,11 @@ class Pair:
         return max(self.layout.boundaries - 1, 0)
 
     @property
+    def texts(self) -> int:
+        """The documents as readers see them: an index that marks none has one for each sequence."""
+        return self.documents or self.sequences
+
+    @property
     def tokens(self) -> int:
         return self.data.size // self.width
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.errors import DamagedFileError, UnsupportedError
+from shardmill_workers.formats.text import decode_text
 from shardmill_workers.storage import FileInfo
 
 
@@ -45,8 +46,8 @@ class RecordFormat:
                 f"{file.location} has {file.size:,} bytes; the limit is {self.most_bytes:,}"
             )
         try:
-            # Given bytes, `json` finds the encoding and drops a byte order mark.
-            record = json.loads(bytes(await storage.read(file)) if file.size else b"")
+            data = bytes(await storage.read(file)) if file.size else b""
+            record = json.loads(decode_text(data, file.location))
         except (ValueError, RecursionError) as error:
             raise DamagedFileError(f"{file.location} is not whole JSON: {error}") from error
         return self.check(record, file.location)

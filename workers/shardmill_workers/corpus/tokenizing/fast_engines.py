@@ -8,7 +8,13 @@ import msgspec
 import numpy as np
 from tokenizers import models
 
-from shardmill_workers.corpus.tokenizing.reference import Encoded, Reference, failing_as, flattened
+from shardmill_workers.corpus.tokenizing.reference import (
+    Encoded,
+    Reference,
+    failing_as,
+    flattened,
+    joined,
+)
 from shardmill_workers.corpus.tokenizing.spec import decode_fields
 from shardmill_workers.errors import ShardmillError
 from shardmill_workers.sizes import MIB
@@ -20,17 +26,15 @@ _DISPUTED = ("\u180e", "'\u017f")
 
 
 class DisagreementError(ShardmillError):
-    """A shortcut cannot be trusted with this tokenizer and corpus."""
+    """A fast engine cannot be trusted with this tokenizer and corpus."""
 
 
-class Shortcut(ABC):
+class FastEngine(ABC):
     name: str
     batch_bytes: int
 
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
-        with failing_as(DisagreementError, "the tokenizer has no token for a letter"):
-            self._leading: int = reference.tokenizer.encode("a").sequence_ids.index(0)
 
     @abstractmethod
     def _encode_bare(self, texts: list[str]) -> Encoded:
@@ -39,8 +43,8 @@ class Shortcut(ABC):
     def encode(self, texts: list[str]) -> Encoded:
         (ids, sizes), special = self._encode_bare(texts), self._reference.special_ids
         if special:
-            ends = np.cumsum(sizes)
-            places = [ends - sizes if at < self._leading else ends for at in range(len(special))]
+            ends, leading = np.cumsum(sizes), self._reference.leading
+            places = [ends - sizes if at < leading else ends for at in range(len(special))]
             ids = np.insert(ids, np.stack(places, axis=1).ravel(), np.tile(special, len(texts)))
         return Encoded(ids, sizes + len(special))
 
@@ -49,7 +53,7 @@ class Shortcut(ABC):
             raise DisagreementError(f"{self.name} gave other ids than plain tokenizers")
 
 
-class Fastokens(Shortcut):
+class Fastokens(FastEngine):
     name = "fastokens"
     batch_bytes = 2 * MIB
 
@@ -57,6 +61,8 @@ class Fastokens(Shortcut):
         super().__init__(reference)
         if not isinstance(reference.tokenizer.model, models.BPE):
             raise DisagreementError("fastokens knows only BPE")
+        if reference.spec.splits_special_tokens:
+            raise DisagreementError("fastokens always takes a special token whole")
         # It knows few post-processors, and all that they add is the start and end tokens.
         fields = {**decode_fields(reference.spec.definition), "post_processor": None}
         steps = (fields.get("normalizer"), fields.get("pre_tokenizer"))
@@ -68,17 +74,22 @@ class Fastokens(Shortcut):
             self._inner = fastokens.Tokenizer.from_json_str(msgspec.json.encode(fields).decode())
 
     def _encode_bare(self, texts: list[str]) -> Encoded:
-        parts = [
-            flattened(self._reference.rows(list(alike), special_tokens=False))
-            if is_disputed
-            else self._encode_fast(list(alike))
+        return joined(
+            (self._encode_slowly if is_disputed else self._encode_fast)(list(alike))
             for is_disputed, alike in groupby(texts, lambda t: any(c in t for c in _DISPUTED))
-        ]
-        if len(parts) == 1:
-            return parts[0]
-        return Encoded(*map(np.concatenate, zip(flattened([]), *parts, strict=True)))
+        )
 
     def _encode_fast(self, texts: list[str]) -> Encoded:
-        with failing_as(DisagreementError, "fastokens failed"):
-            ids, offsets = self._inner.encode_batch_flat(texts)
+        try:
+            with failing_as(DisagreementError, "fastokens failed"):
+                ids, offsets = self._inner.encode_batch_flat(texts)
+        except DisagreementError:  # as at a byte that has no token, which tokenizers leaves out
+            if len(texts) == 1:
+                return self._encode_slowly(texts)
+            return joined(
+                map(self._encode_fast, (texts[: len(texts) // 2], texts[len(texts) // 2 :]))
+            )
         return Encoded(np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8")))
+
+    def _encode_slowly(self, texts: list[str]) -> Encoded:
+        return flattened(self._reference.rows(texts, special_tokens=False))
