@@ -33,7 +33,7 @@ def test_a_job_ends_right_on_a_bad_network(s3_service, minio_url, workloads, kin
         done = shardmill(*remote.arguments(f"{minio_url}/place"))
     assert json.loads(done.stdout)["state"] == "succeeded", done.stdout + done.stderr
     assert running.faults.total() > 0
-    assert read_tree(f"{minio_url}/place") == work.expected
+    assert read_tree(f"{minio_url}/place") == remote.expected
     assert s3_service.unfinished_uploads(minio_url) == []
 
 

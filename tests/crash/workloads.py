@@ -32,7 +32,13 @@ class Workload:
         return os.path.dirname(self.sources[0])
 
     def moved_to(self, folder):
-        return replace(self, sources=[s.replace(self.folder, folder) for s in self.sources])
+        """A dataset's record names its sources."""
+        sources = [source.replace(self.folder, folder) for source in self.sources]
+        expected = dict(self.expected)
+        for name in filter(lambda name: name.endswith(".record.json"), expected):
+            for old, new in zip(self.sources, sources, strict=True):
+                expected[name] = expected[name].replace(old.encode(), new.encode())
+        return replace(self, sources=sources, expected=expected)
 
     def fields(self, place, overwrite=False):
         source = self.sources if len(self.sources) > 1 else self.sources[0]
