@@ -165,6 +165,7 @@ def test_the_folder_that_a_policy_names_can_be_the_destination(team, tmp_path):
     folder, as_member = team
     write_tree(tmp_path, SMALL)
     with as_member:
+        assert asyncio.run(storage.stat(folder)) is None
         copy_job(str(tmp_path), folder)
         assert read_tree(folder) == SMALL
 
