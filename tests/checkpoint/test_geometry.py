@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmill_workers import storage
-from shardmill_workers.checkpoint import geometry
+from shardmill_workers.checkpoint.frameworks.deepspeed import zero_partitions as geometry
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.storage import FileInfo

@@ -10,11 +10,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardmill_workers.checkpoint.layouts import placement
-from shardmill_workers.checkpoint.tensors import Tensor
+from shardmill_workers.checkpoint.frameworks.deepspeed.affine_maps import affine
+from shardmill_workers.checkpoint.tensor import Tensor
 from shardmill_workers.errors import ShardmillError
 from shardmill_workers.formats.dtypes import FLOAT32
-from shardmill_workers.transfer.content import Constant, value_of
+from shardmill_workers.transfer.content import Constant, Notes, value_of
 from tests.support.checkpoints import (
     assert_same_bits,
     convert,
@@ -182,7 +182,7 @@ def test_any_affine_map_is_undone(shape, ranks, data):
         ]
         saved["ranks"][rank] = {"shard_shape": tuple(own.shape), "pieces": pieces}
         slices.append(Tensor(FLOAT32, tuple(own.shape), Constant(own.numpy().tobytes())))
-    content = placement.affine(saved, [s.shape for s in slices]).join(slices, ("", "")).content
-    notes, start = set(), data.draw(st.integers(0, content.size - 1))
+    content = affine(saved, [s.shape for s in slices], ("", ""))(slices).content
+    notes, start = Notes(), data.draw(st.integers(0, content.size - 1))
     found = b"".join(value_of(part, notes) for part in content.parts(start, content.size))
-    assert (found, notes) == (whole.numpy().tobytes()[start:], set())
+    assert (found, notes) == (whole.numpy().tobytes()[start:], {})

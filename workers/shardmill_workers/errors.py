@@ -1,5 +1,13 @@
 """Expected failures. Users see their messages as they are, never a traceback."""
 
+from collections.abc import Iterable
+
+
+def name_some(names: Iterable[str], most: int = 8) -> str:
+    listed = list(names)
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
+
 
 class ShardmillError(Exception):
     """A job cannot go on. The message names the file, rank or line, and the remedy."""

@@ -8,12 +8,15 @@ Source = Annotated[
     str,
     typer.Argument(
         metavar="SRC",
-        help="A run folder (with `latest`) or a tag folder: a path, s3://, az:// or gs://.",
+        help="A checkpoint, or a run's folder above it: a path, s3://, az://, gs:// or hf://.",
     ),
 ]
 Tag = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The tag to read instead of the latest, or newest-complete."),
+]
+ModelKey = Annotated[
+    str | None, typer.Option(metavar="KEY", help="Which model to read, if SRC has several.")
 ]
 TensorParallelPatterns = Annotated[
     str | None,

@@ -4,14 +4,15 @@ from typing import Annotated, Any
 
 import typer
 
-from shardmill.cli.checkpoint_options import Source, Tag, TensorParallelPatterns
+from shardmill.cli.checkpoint_options import ModelKey, Source, Tag, TensorParallelPatterns
 from shardmill.cli.job_command import job_command
 from shardmill.cli.options import DryRun
 from shardmill.cli.terminal import tell
 from shardmill_workers.checkpoint.requests import ConvertRequest, Format, WeightType
+from shardmill_workers.errors import name_some
 from shardmill_workers.sizes import format_size
 
-_ZERO = "With --format zero"
+_ZERO = "To resume"
 _WEIGHTS = "With --format safetensors or torch"
 
 
@@ -31,6 +32,8 @@ def _summary(result: dict[str, Any]) -> list[str]:
         f"({result['files']:,} files, {format_size(result['bytes'])}, "
         f"{result['stats']['seconds']:.1f} s)"
     ]
+    if left_out := result.get("left_out"):
+        lines.append(f"Not carried over: {name_some(left_out)}.")
     if batch := result.get("batch"):
         lines.append(
             f"For the global batch of {batch['global']} on {result['dp']} ranks, use a micro-batch "
@@ -50,9 +53,10 @@ def show(result: dict[str, Any]) -> None:
 @job_command(show)
 def command(
     source: Source,
-    destination: Annotated[str, typer.Argument(metavar="DST", help="The new tag folder.")],
+    destination: Annotated[str, typer.Argument(metavar="DST", help="The folder to write.")],
     format: Annotated[Format, typer.Option(help="What to write.")] = "universal",
     tag: Tag = None,
+    model_key: ModelKey = None,
     tp_patterns: TensorParallelPatterns = None,
     bundle: Annotated[
         bool, _flag("--bundle", "Bring the framework's own files along, in its folder layout.")
@@ -71,10 +75,12 @@ def command(
     bare: Annotated[
         bool, _flag("--bare", "universal: write the flat tensors that old stage-3 loaders need.")
     ] = False,
-    dp: Annotated[int | None, _value("N", "The number of data-parallel ranks.", _ZERO)] = None,
-    stage: Annotated[int | None, _value("1|2|3", "The stage, if not the source's.", _ZERO)] = None,
+    dp: Annotated[int | None, _value("N", "zero, verl: the number of ranks.", _ZERO)] = None,
+    stage: Annotated[
+        int | None, _value("1|2|3", "zero, universal: the new ZeRO stage.", _ZERO)
+    ] = None,
     set_latest: Annotated[
-        bool, _flag("--set-latest", "Point an existing `latest` at DST.", _ZERO)
+        bool, _flag("--set-latest", "zero: point an existing `latest` at DST.", _ZERO)
     ] = False,
     dtype: Annotated[
         WeightType | None, typer.Option(help="Default: fp32.", rich_help_panel=_WEIGHTS)
@@ -89,5 +95,5 @@ def command(
         str | None, _value("TEXT", "Cut this from the start of names. Also for dcp.", _WEIGHTS)
     ] = None,
 ) -> ConvertRequest:
-    """Convert a DeepSpeed checkpoint: to resume on other GPUs, or to publish its weights."""
+    """Convert a checkpoint: to resume on other GPUs or in another framework, or to publish it."""
     return ConvertRequest(**locals())

@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from shardmill.cli.checkpoint_options import Source, Tag, TensorParallelPatterns
+from shardmill._printable import printable
+from shardmill.cli.checkpoint_options import ModelKey, Source, Tag, TensorParallelPatterns
 from shardmill.cli.job_command import job_command
-from shardmill_workers.checkpoint.folder import name_some
 from shardmill_workers.checkpoint.requests import InspectRequest
+from shardmill_workers.errors import name_some
 from shardmill_workers.sizes import format_size
 
 _PARALLEL = {"dp": "data", "tp": "tensor", "pp": "pipeline", "ep": "expert"}
@@ -35,6 +36,7 @@ def _contents(result: dict[str, Any]) -> Iterator[tuple[str, object]]:
 
 def _rows(result: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "Checkpoint", result["source"]
+    yield "Framework", result.get("framework")
     yield "DeepSpeed", result["deepspeed_version"]
     yield "Step", result["step"]
     yield "ZeRO stage", result["stage"]
@@ -49,21 +51,23 @@ def _rows(result: dict[str, Any]) -> Iterator[tuple[str, object]]:
 def _show(result: dict[str, Any]) -> None:
     for label, value in _rows(result):
         if value not in (None, ""):
-            print(f"{label:<16}{value}")
+            print(f"{label:<16}{printable(str(value))}")
     if tensors := result.get("tensors"):
-        width = max(len(tensor["name"]) for tensor in tensors)
+        names = [printable(tensor["name"]) for tensor in tensors]
+        width = max(map(len, names))
         print()
-        for tensor in tensors:
+        for name, tensor in zip(names, tensors, strict=True):
             described = f"{tensor['role']:<8} {tensor['dtype']:<9} {tensor['shape']}"
-            print(f"{tensor['name']:<{width}}  {described}")
+            print(f"{name:<{width}}  {described}")
 
 
 @job_command(_show)
 def command(
     source: Source,
     tag: Tag = None,
+    model_key: ModelKey = None,
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
     tp_patterns: TensorParallelPatterns = None,
 ) -> InspectRequest:
     """Describe a checkpoint, from its metadata alone."""
-    return InspectRequest(source=source, tag=tag, tensors=tensors, tp_patterns=tp_patterns)
+    return InspectRequest(**locals())

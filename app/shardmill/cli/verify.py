@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from shardmill.cli.checkpoint_options import Source, Tag, TensorParallelPatterns
+from shardmill.cli.checkpoint_options import ModelKey, Source, Tag, TensorParallelPatterns
 from shardmill.cli.job_command import job_command
 from shardmill_workers.checkpoint.requests import VerifyRequest
 
@@ -19,6 +19,8 @@ def _show(result: dict[str, Any]) -> None:
         print(f"NaN or infinity: {name}")
     for different in result["different"]:
         print(f"different: {different['name']} {different['problem']}")
+    for close in result.get("within_tolerance", ()):
+        print(f"within tolerance: {close['name']} {close['problem']}")
     if result["ok"]:
         verdict = f"equals {result['converted']}" if result["converted"] else "is sound"
         print(
@@ -32,10 +34,13 @@ def command(
     source: Source,
     converted: Annotated[
         str | None,
-        typer.Argument(metavar="[CONVERTED]", help="A conversion of SRC, to compare with it."),
+        typer.Argument(metavar="[CONVERTED]", help="A checkpoint of any format, to compare."),
     ] = None,
     tag: Tag = None,
+    model_key: ModelKey = None,
     tp_patterns: TensorParallelPatterns = None,
+    atol: Annotated[float, typer.Option(help="Let values differ by this much.")] = 0,
+    rtol: Annotated[float, typer.Option(help="And by this share of SRC's values.")] = 0,
 ) -> VerifyRequest:
-    """Read a whole checkpoint for damage, NaN and infinity, or compare it with its conversion."""
-    return VerifyRequest(source=source, converted=converted, tag=tag, tp_patterns=tp_patterns)
+    """Read a whole checkpoint for damage, NaN and infinity, or compare it with another."""
+    return VerifyRequest(**locals())

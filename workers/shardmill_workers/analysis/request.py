@@ -2,13 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from shardmill_workers.errors import UsageError
 from shardmill_workers.pipeline.request import DRY_RUN, JobRequest, option
-
-if TYPE_CHECKING:
-    from shardmill_workers.pipeline.plan import Plan
 
 DEFAULT_METRICS = ("seqlen", "vocab_rarity")
 MOST_METRICS = 100
@@ -33,6 +30,7 @@ class AnalyzeRequest(JobRequest):
     """Index a dataset's samples by difficulty, for curriculum learning."""
 
     location_fields: ClassVar[tuple[str, ...]] = ("source", "destination")
+    planner: ClassVar[str] = "shardmill_workers.analysis.planner:plan_analysis"
     # The command keeps OpenBLAS to one thread, so numpy starts none.
     planner_modules: ClassVar[tuple[str, ...]] = ("shardmill_workers.analysis.planner",)
 
@@ -77,8 +75,3 @@ class AnalyzeRequest(JobRequest):
 
     def output_location(self) -> str:
         return self.destination
-
-    async def plan(self) -> "Plan":
-        from shardmill_workers.analysis.planner import plan_analysis
-
-        return await plan_analysis(self)

@@ -1,32 +1,46 @@
 """The requests of the checkpoint jobs."""
 
+import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from shardmill_workers.errors import UsageError
+from shardmill_workers.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from shardmill_workers.pipeline.request import DRY_RUN, JobRequest, option
 from shardmill_workers.sizes import parse_size
 
-if TYPE_CHECKING:
-    from shardmill_workers.pipeline.plan import Plan
-
-Format = Literal["universal", "safetensors", "torch", "dcp", "zero"]
+Format = Literal["universal", "zero", "dcp", "verl", "safetensors", "torch"]
 WeightType = Literal["fp32", "bf16", "fp16"]
 
 MOST_RANKS = 65_536
-_WEIGHTS = ("safetensors", "torch")
+WEIGHT_FORMATS = ("safetensors", "torch")
+_JOBS = "shardmill_workers.checkpoint.jobs"
+_WEIGHT_TYPES = {"fp32": FLOAT32, "bf16": BFLOAT16, "fp16": FLOAT16}
+_PURPOSES = {
+    "universal": "Resume in DeepSpeed, at any parallel size.",
+    "zero": "Resume in DeepSpeed on `dp` ranks, with an unchanged script.",
+    "dcp": "Resume under FSDP, on any number of ranks.",
+    "verl": "Resume in verl on `dp` ranks.",
+    "safetensors": "The weights alone, under the checkpoint's own names.",
+    "torch": "The same, as `pytorch_model.bin`.",
+}
+_FORMATS_WITH_RANKS = ("zero", "verl")
 _FORMATS_OF_OPTION = {
-    "dp": ("zero",),
-    "stage": ("zero",),
+    "dp": _FORMATS_WITH_RANKS,
+    "stage": ("zero", "universal"),
     "set_latest": ("zero",),
     "bare": ("universal",),
     "allow_loader_faults": ("universal",),
-    "dtype": _WEIGHTS,
-    "max_shard_size": _WEIGHTS,
-    "trainable_only": _WEIGHTS,
-    "strip_prefix": (*_WEIGHTS, "dcp"),
-    "bundle": (*_WEIGHTS, "universal", "zero"),
+    "dtype": WEIGHT_FORMATS,
+    "max_shard_size": WEIGHT_FORMATS,
+    "trainable_only": WEIGHT_FORMATS,
+    "strip_prefix": (*WEIGHT_FORMATS, "dcp"),
 }
+
+
+def _of_some_formats(name: str, description: str, default: Any, **extra: Any) -> Any:
+    extra["x-only-with"] = {"format": list(_FORMATS_OF_OPTION[name])}
+    return option(description, default, json_schema_extra=extra)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,12 +48,13 @@ class CheckpointRequest(JobRequest):
     location_fields: ClassVar[tuple[str, ...]] = ("source", "tp_patterns")
 
     source: str = option(
-        "A run folder (with `latest`) or a tag folder: a path or an s3://, az:// or gs:// URL.",
+        "A checkpoint, or a run's folder above it: a path or an s3://, az://, gs:// or hf:// URL.",
         examples=["runs/gpt2/checkpoints"],
     )
     tag: str | None = option(
-        "The tag to read instead of the one in `latest`, or `newest-complete`.", None
+        "The folder below the source to read instead of the latest, or `newest-complete`.", None
     )
+    model_key: str | None = option("Which model to read, if the checkpoint has several.", None)
     tp_patterns: str | None = option(
         "A JSON file that says how tensor-parallel slices join, if the checkpoint does not.", None
     )
@@ -47,31 +62,47 @@ class CheckpointRequest(JobRequest):
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertRequest(CheckpointRequest):
-    """Convert a DeepSpeed checkpoint."""
+    """Convert a training checkpoint."""
 
     location_fields: ClassVar[tuple[str, ...]] = ("source", "destination", "tp_patterns")
-
-    planner_modules: ClassVar[tuple[str, ...]] = ("shardmill_workers.checkpoint.convert",)
+    planner: ClassVar[str] = f"{_JOBS}.convert:plan_conversion"
+    planner_modules: ClassVar[tuple[str, ...]] = (f"{_JOBS}.convert",)
     is_drop_in: ClassVar[bool] = False
 
     kind: Literal["convert"] = "convert"
-    destination: str = option("The folder to write.", examples=["runs/gpt2/checkpoints/universal"])
-    format: Format = option("What to write.", "universal")
-    dp: int | None = option("zero: the number of data-parallel ranks.", None)
-    stage: int | None = option("zero: the ZeRO stage, if not the source's.", None)
-    dtype: WeightType | None = option("safetensors, torch: the weights' type (fp32).", None)
-    max_shard_size: str | None = option("safetensors, torch: the largest file (5GB).", None)
-    trainable_only: bool = option(
-        "safetensors, torch: leave out frozen weights; a LoRA run gives an adapter.", False
+    destination: str = option(
+        "The folder to write.",
+        examples=["runs/gpt2/checkpoints/universal"],
     )
-    strip_prefix: str | None = option("safetensors, torch, dcp: cut this from names.", None)
-    bare: bool = option("universal: write the flat tensors that old stage-3 loaders need.", False)
+    format: Format = option(
+        "What to write.", "universal", json_schema_extra={"x-choices": _PURPOSES}
+    )
+    dp: int | None = _of_some_formats(
+        "dp",
+        "The number of data-parallel ranks.",
+        None,
+        **{"x-required-with": {"format": list(_FORMATS_WITH_RANKS)}},
+    )
+    stage: int | None = _of_some_formats(
+        "stage", "The new run's ZeRO stage, if not the source's (or 2).", None
+    )
+    dtype: WeightType | None = _of_some_formats("dtype", "The weights' type (fp32).", None)
+    max_shard_size: str | None = _of_some_formats("max_shard_size", "The largest file (5GB).", None)
+    trainable_only: bool = _of_some_formats(
+        "trainable_only", "Leave out frozen weights; a LoRA run gives an adapter.", False
+    )
+    strip_prefix: str | None = _of_some_formats("strip_prefix", "Cut this from the names.", None)
+    bare: bool = _of_some_formats(
+        "bare", "Write the flat tensors that old stage-3 loaders need.", False
+    )
+    allow_loader_faults: bool = _of_some_formats(
+        "allow_loader_faults", "Write it even if DeepSpeed's loader will resume wrongly.", False
+    )
+    set_latest: bool = _of_some_formats(
+        "set_latest", "Point an existing `latest` at the output.", False
+    )
     bundle: bool = option("Bring the framework's own files along, in its folder layout.", False)
-    set_latest: bool = option("zero: point an existing `latest` at the output.", False)
     if_needed: bool = option("Succeed at once if the source fits or the output exists.", False)
-    allow_loader_faults: bool = option(
-        "universal: write it even where DeepSpeed's loader is known to resume wrongly.", False
-    )
     overwrite: bool = option("Replace an earlier output in the destination.", False)
     dry_run: bool = option(DRY_RUN, False)
 
@@ -87,8 +118,10 @@ class ConvertRequest(CheckpointRequest):
                     f"not with {self.format}",
                     field,
                 )
-        if self.format == "zero" and self.dp is None:
-            raise UsageError("--format zero needs --dp, the number of data-parallel ranks", "dp")
+        if self.format in _FORMATS_WITH_RANKS and self.dp is None:
+            raise UsageError(
+                f"--format {self.format} needs --dp, the number of data-parallel ranks", "dp"
+            )
         if self.dp is not None and not 1 <= self.dp <= MOST_RANKS:
             raise UsageError(f"--dp must be between 1 and {MOST_RANKS:,}", "dp")
         if self.stage not in (None, 1, 2, 3):
@@ -96,13 +129,12 @@ class ConvertRequest(CheckpointRequest):
         if self.max_shard_size is not None:
             parse_size(self.max_shard_size, "max_shard_size")
 
+    @property
+    def weight_type(self) -> DType | None:
+        return _WEIGHT_TYPES[self.dtype] if self.dtype else None
+
     def output_location(self) -> str:
         return self.destination
-
-    async def plan(self) -> "Plan":
-        from shardmill_workers.checkpoint.convert import plan_conversion
-
-        return await plan_conversion(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,25 +148,27 @@ class DropInRequest(ConvertRequest):
 class InspectRequest(CheckpointRequest):
     """Describe a checkpoint from its metadata."""
 
+    planner: ClassVar[str] = f"{_JOBS}.inspect:plan_inspection"
+
     kind: Literal["inspect"] = "inspect"
     tensors: bool = option("List every tensor.", False)
-
-    async def plan(self) -> "Plan":
-        from shardmill_workers.checkpoint.inspection import plan_inspection
-
-        return await plan_inspection(self)
 
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyRequest(CheckpointRequest):
-    """Read a whole checkpoint for damage, NaN and infinity, or compare it with its conversion."""
+    """Read a whole checkpoint for damage, NaN and infinity, or compare it with another."""
 
     location_fields: ClassVar[tuple[str, ...]] = ("source", "converted", "tp_patterns")
+    planner: ClassVar[str] = f"{_JOBS}.verify:plan_verification"
 
     kind: Literal["verify"] = "verify"
-    converted: str | None = option("A conversion of the source, to compare with it.", None)
+    converted: str | None = option("A checkpoint of any format, to compare with the source.", None)
+    atol: float = option("Let values differ by this much.", 0.0)
+    rtol: float = option("Let values also differ by this share of the source's.", 0.0)
 
-    async def plan(self) -> "Plan":
-        from shardmill_workers.checkpoint.verification import plan_verification
-
-        return await plan_verification(self)
+    def __post_init__(self) -> None:
+        for field in ("atol", "rtol"):
+            if not 0 <= getattr(self, field) < math.inf:
+                raise UsageError(f"--{field} must be a number that is not negative", field)
+            if getattr(self, field) and self.converted is None:
+                raise UsageError(f"--{field} needs a second checkpoint to compare with", field)

@@ -36,6 +36,10 @@ DTYPES = {
         DType("uint64", 8, None, "U64"),
         DType("float8_e4m3fn", 1, None, "F8_E4M3"),
         DType("float8_e5m2", 1, None, "F8_E5M2"),
+        DType("float8_e4m3fnuz", 1, None, "F8_E4M3FNUZ"),
+        DType("float8_e5m2fnuz", 1, None, "F8_E5M2FNUZ"),
+        DType("float8_e8m0fnu", 1, None, "F8_E8M0"),
+        DType("float4_e2m1fn_x2", 1, None, None),
     )
 }
 FLOAT32, FLOAT16, BFLOAT16, UINT8 = (

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
-from shardmill_workers.errors import DamagedFileError
+from shardmill_workers.errors import DamagedFileError, NotReadyError
 from shardmill_workers.formats.inert import ORDERED_DICT, Global, Instance, Ordered, children
 from shardmill_workers.sizes import MIB
 
@@ -14,7 +14,16 @@ MOST_BYTES = 256 * MIB
 MOST_DEPTH = 100
 MOST_VALUES = 100_000_000
 """Counting a shared value each time that it is used, as comparing or hashing would."""
-_MOST_STACK = 10_000_000
+MOST_MEMORY = 384 * MIB
+_COSTS = [
+    (350, b"}\x8fR\x81\x92iodc\x93\x91"),  # dicts, sets, calls and names
+    (200, b"]lt\x85\x86\x87Q"),  # lists and tuples
+    (100, b"pqr\x94XVSTUBC\x8c\x8d\x8e\x96"),  # entries of the memo, and strings
+    (64, b"("),
+    (40, b"FGIJLM\x8a\x8b"),
+]
+_COST_OF_OPCODE = [next((n for n, codes in _COSTS if code in codes), 8) for code in range(256)]
+"""About the bytes of memory that each takes, beyond its own."""
 
 _MALFORMED = (
     pickle.UnpicklingError,
@@ -29,7 +38,7 @@ _MALFORMED = (
 _LEAVES = frozenset((str, int, float, bool, bytes, type(None), Global))
 
 
-class PickleCutShortError(DamagedFileError):
+class PickleCutShortError(NotReadyError):
     """The pickle goes on past the bytes given."""
 
 
@@ -86,8 +95,21 @@ class _InertUnpickler(pickle._Unpickler):
 
     def __init__(self, stream: io.BytesIO, persistent: Callable[[Any], Any]) -> None:
         super().__init__(stream, encoding="utf-8")
-        self._persistent = persistent
+        self._stream, self._persistent = stream, persistent
         self._nested_tuples: dict[int, tuple[int, int, Any]] = {}
+
+    def load(self) -> Any:
+        frames = pickle._Unframer(self._stream.read, self._stream.readline)  # type: ignore[attr-defined]
+        self._unframer, self.read, self.readline = frames, frames.read, frames.readline
+        self.readinto, self.metastack, self.stack, self.proto = frames.readinto, [], [], 0
+        self.append, dispatch, read, memory = self.stack.append, self.dispatch, self.read, 0
+        while (opcode := read(1)) != pickle.STOP:
+            if not opcode:
+                raise EOFError
+            if (memory := memory + _COST_OF_OPCODE[opcode[0]]) > MOST_MEMORY:
+                raise _LimitError(f"would take over {MOST_MEMORY // MIB} MiB of memory")
+            dispatch[opcode[0]](self)
+        return self.stack.pop()
 
     def persistent_load(self, identifier: Any) -> Any:
         return self._persistent(identifier)
@@ -125,11 +147,6 @@ class _InertUnpickler(pickle._Unpickler):
         else:
             target.states.append(state)
 
-    def _mark(self) -> None:
-        if len(self.metastack) > _MOST_STACK:
-            raise _LimitError(f"is nested more than {MOST_DEPTH} deep")
-        pickle._Unpickler.dispatch[pickle.MARK[0]](self)  # type: ignore[arg-type]
-
     def _bytearray(self) -> None:
         # The original allocates the stated length before it reads.
         self.stack.append(bytearray(self.read(*struct.unpack("<Q", self.read(8)))))
@@ -138,7 +155,6 @@ class _InertUnpickler(pickle._Unpickler):
     dispatch[pickle.NEWOBJ[0]] = lambda self: self._describe_call("new")
     dispatch[pickle.NEWOBJ_EX[0]] = lambda self: self._describe_call("new", self.stack.pop())
     dispatch[pickle.BUILD[0]] = _build
-    dispatch[pickle.MARK[0]] = _mark
     dispatch[pickle.BYTEARRAY8[0]] = _bytearray
     for _code in (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3, pickle.FROZENSET):
         dispatch[_code[0]] = _then_measure_tuple(dispatch[_code[0]])

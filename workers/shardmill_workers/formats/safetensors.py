@@ -37,16 +37,25 @@ def write_header(tensors: Iterable[tuple[str, DType, Shape]], metadata: Mapping[
         start = stop
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > MOST_HEADER_BYTES:
+        raise UnsupportedError("a safetensors file cannot list so many; lower --max-shard-size")
     return LENGTH.pack(len(text)) + text
 
 
-def parse_header(text: bytes, data_size: int) -> dict[str, Placed]:
-    placed = {}
-    for name, entry in json.loads(text).items():
-        if name != _METADATA:
-            dtype, shape = _DTYPES[entry["dtype"]], as_shape(entry["shape"])
-            start, stop = map(as_count, entry["data_offsets"])
-            if stop - start != math.prod(shape) * dtype.size or stop > data_size:
-                raise ValueError(f"it is cut short, or {name!r} is misplaced")
-            placed[name] = Placed(dtype, shape, start, stop - start)
-    return placed
+def parse_header(text: bytes, data_size: int) -> tuple[dict[str, Placed], dict[str, str]]:
+    """Return the tensors, and the header's metadata."""
+    header, placed, end = json.loads(text), {}, 0
+    metadata = header.pop(_METADATA, None) or {}
+    for name, entry in header.items():
+        dtype, shape = _DTYPES[entry["dtype"]], as_shape(entry["shape"])
+        start, stop = map(as_count, entry["data_offsets"])
+        if stop - start != math.prod(shape) * dtype.size:
+            raise ValueError(f"the size of {name!r} is not that of its shape")
+        placed[name] = Placed(dtype, shape, start, stop - start)
+    for start, size in sorted(tensor[2:] for tensor in placed.values()):
+        if start != end:
+            raise ValueError("its tensors overlap, or leave a gap")
+        end += size
+    if end > data_size:
+        raise EOFError
+    return placed, dict(metadata)

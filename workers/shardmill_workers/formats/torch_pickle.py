@@ -57,6 +57,10 @@ class View(NamedTuple):
         )
 
     @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+    @property
     def is_contiguous(self) -> bool:
         steps = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
         return 0 in self.shape or all(size == 1 or step == dense for size, step, dense in steps)

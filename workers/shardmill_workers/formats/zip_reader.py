@@ -4,7 +4,7 @@ import struct
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
-from shardmill_workers.errors import DamagedFileError, UnsupportedError
+from shardmill_workers.errors import DamagedFileError, NotReadyError, UnsupportedError
 from shardmill_workers.formats import zip_records as records
 from shardmill_workers.sizes import KIB, MIB
 
@@ -37,7 +37,7 @@ def _find_directory(tail: bytes, tail_offset: int) -> tuple[int, int, int]:
     """Return the directory's number of entries, size and offset."""
     position = tail.rfind(records.END_MAGIC, 0, len(tail) - records.END.size + 4)
     if position < 0:
-        raise ValueError("it is cut short: the zip directory at its end is missing")
+        raise EOFError("it is cut short: the zip directory at its end is missing")
     count, size, offset = records.END.unpack_from(tail, position)[4:7]
     locator = position - records.LOCATOR.size
     if locator >= 0 and tail.startswith(records.LOCATOR_MAGIC, locator):
@@ -146,6 +146,8 @@ async def read_entries(
             (directory,) = await read([(offset, length)])
         found = _parse_directory(directory, count, origin)
         return await _locate(found, offset, read, read_headers) if found else []
+    except EOFError as error:
+        raise NotReadyError(f"{origin} is damaged: {error}; copy or save it again") from None
     except (ValueError, struct.error) as error:
         cause = error if isinstance(error, ValueError) else "its zip directory is garbled"
         raise DamagedFileError(f"{origin} is damaged: {cause}; copy or save it again") from None

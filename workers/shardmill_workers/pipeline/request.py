@@ -1,15 +1,12 @@
 """What a user asks for. The HTTP schema is derived from these dataclasses."""
 
 import dataclasses
-from abc import ABC, abstractmethod
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
+from shardmill_workers.pipeline.plan import Plan
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.writable import require_writable
-
-if TYPE_CHECKING:
-    from shardmill_workers.pipeline.plan import Plan
 
 
 def option(description: str, default: Any = dataclasses.MISSING, **schema: Any) -> Any:
@@ -21,17 +18,20 @@ DRY_RUN = "Plan, and say what would be written and removed, but change nothing."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class JobRequest(ABC):
+class JobRequest:
     """Each kind adds `kind: Literal[...]` and JSON-typed fields that mirror its flags.
 
     `__post_init__` raises `UsageError` for options that do not go together, without any I/O.
-    A request's module is imported at every start, so it imports its planner inside `plan`.
+    A request's module is imported at every start, so it only names its planner.
     """
 
     __pydantic_config__: ClassVar[dict[str, str]] = {"extra": "forbid"}
 
     location_fields: ClassVar[tuple[str, ...]] = ()
     """The fields that hold a location, a list of them, or None."""
+
+    planner: ClassVar[str]
+    """The "module:function" that makes its plan."""
 
     planner_modules: ClassVar[tuple[str, ...]] = ()
     """What `preload` imports. They must start no thread, which would rule forking out."""
@@ -74,6 +74,8 @@ class JobRequest(ABC):
         """The folder or prefix that this job writes; no two running jobs may share one."""
         return None
 
-    @abstractmethod
-    async def plan(self) -> "Plan":
+    async def plan(self) -> Plan:
         """Read metadata and validate. Runs in a worker, on a normalized request."""
+        module, _, function = self.planner.partition(":")
+        plan: Plan = await getattr(import_module(module), function)(self)
+        return plan

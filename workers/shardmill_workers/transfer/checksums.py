@@ -3,11 +3,12 @@
 import base64
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from zlib_ng.zlib_ng import crc32_combine
 
-from shardmill_workers.transfer.content import Entry
+from shardmill_workers.storage import FileInfo
+from shardmill_workers.transfer.content import FILE_SHIFT, Content, Entry
 
 Stretch = tuple[int, int, int]
 """A start, a length and a CRC."""
@@ -49,6 +50,8 @@ class ReadLog:
         """Whether bytes that a request reads between its runs count too."""
         self._stretches: defaultdict[int, list[Stretch]] = defaultdict(list)
         self._sizes: dict[int, int] = {}
+        self.opened: dict[object, tuple[Content, Entry | None]] = {}
+        """What the task has found in each enclosed file."""
 
     def add(self, entry: Entry, stretch: Stretch) -> None:
         if entry.crc is not None:
@@ -64,6 +67,9 @@ class ReadLog:
                 merged = [(_SCATTERED, total, whole_crc(merged, self._sizes[number]))]
             for stretch in merged:
                 numbers.extend((number, *stretch))
+        for _, entry in self.opened.values():
+            if entry is not None and entry.crc is not None:
+                numbers.extend((-entry.number, entry.offset, entry.size, entry.crc))
         return base64.b64encode(numbers).decode()
 
 
@@ -72,10 +78,23 @@ class Coverage:
 
     def __init__(self, logs: Iterable[str]) -> None:
         self._numbers: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))
+        self._found: dict[int, array[int]] = {}
         for log in logs:
             numbers = array("q", base64.b64decode(log))
             for index in range(0, len(numbers), 4):
-                self._numbers[numbers[index]].extend(numbers[index + 1 : index + 4])
+                if (number := numbers[index]) < 0:
+                    self._found[-number] = numbers[index + 1 : index + 4]
+                else:
+                    self._numbers[number].extend(numbers[index + 1 : index + 4])
+
+    def found(self, files: Sequence[FileInfo]) -> dict[int, Entry]:
+        """The entries that no plan knew. Files are numbered from 1."""
+        return {
+            number: Entry(
+                number, files[(number >> FILE_SHIFT) - 1], f"at byte {at:,}", at, size, crc
+            )
+            for number, (at, size, crc) in self._found.items()
+        }
 
     def __iter__(self) -> Iterator[int]:
         return iter(sorted(self._numbers))

@@ -1,13 +1,11 @@
-"""Contents that need arithmetic or a strided copy, done a bounded block at a time.
+"""Contents that need arithmetic, done a bounded block at a time.
 
 numpy is imported only when a block is computed: a plain conversion never pays for it.
 """
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
 
 from shardmill_workers.formats.dtypes import DType
 from shardmill_workers.formats.floats import INFINITY_BITS, decode, encode, magnitudes
@@ -16,17 +14,13 @@ from shardmill_workers.transfer.content import (
     PART_BYTES,
     Content,
     Derived,
-    Joined,
+    Note,
     Notes,
     Part,
-    Slice,
 )
 
 OVERFLOW, INFINITE, NOT_A_NUMBER = "overflow", "infinite", "not a number"
-
-
-def _as_bytes(array: Any) -> memoryview:
-    return memoryview(array.reshape(-1).view("uint8"))
+DIFFERENT, CLOSE = "different", "close"
 
 
 class Blockwise(Content):
@@ -41,10 +35,6 @@ class Blockwise(Content):
     @abstractmethod
     def _compute(self, inputs: list[Buffer], units: int, notes: Notes) -> Buffer: ...
 
-    def _input_range(self, source: Content, first: int, last: int) -> tuple[int, int]:
-        width = source.size // self._units
-        return first * width, last * width
-
     def _trimmed(
         self, units: int, begin: int, end: int, inputs: list[Buffer], notes: Notes
     ) -> Buffer:
@@ -52,11 +42,13 @@ class Blockwise(Content):
 
     def parts(self, start: int, stop: int) -> Iterator[Part]:
         unit = self._unit_bytes
+        step = max(1, max(PART_BYTES, self.grain) // unit)
+        widths = [(source, source.size // max(self._units, 1)) for source in self._sources]
         while start < stop:
             first = start // unit
-            last = min(first + max(1, PART_BYTES // unit), -(-stop // unit))
+            last = min(first + step, -(-stop // unit))
             end = min(stop, last * unit)
-            inputs = [list(s.parts(*self._input_range(s, first, last))) for s in self._sources]
+            inputs = [list(s.parts(first * width, last * width)) for s, width in widths]
             compute = partial(self._trimmed, last - first, start - first * unit, end - first * unit)
             yield Derived(end - start, inputs, compute)
             start = end
@@ -64,6 +56,10 @@ class Blockwise(Content):
     @property
     def spread(self) -> int:
         return max(source.spread for source in self._sources)
+
+    @property
+    def grain(self) -> int:
+        return max(source.grain * self.size // max(source.size, 1) for source in self._sources)
 
 
 class Cast(Blockwise):
@@ -118,7 +114,7 @@ class Mean(Blockwise):
 class Compared(Blockwise):
     """The first of several contents that should be equal. Adds `note` if they are not."""
 
-    def __init__(self, sources: Sequence[Content], note: tuple[str, str]) -> None:
+    def __init__(self, sources: Sequence[Content], note: Note) -> None:
         super().__init__(sources, sources[0].size, 1)
         self._note = note
 
@@ -129,57 +125,31 @@ class Compared(Blockwise):
         return first
 
 
-class Column(NamedTuple):
-    """Bytes that every row takes from the same row of one source."""
-
-    source: int
-    offset: int
-    width: int
-
-
-class _Interleaved(Blockwise):
-    def __init__(self, sources: Sequence[Content], rows: int, columns: Sequence[Column]) -> None:
-        super().__init__(sources, rows, sum(column.width for column in columns))
-        self._columns = columns
-
-    def _compute(self, inputs: list[Buffer], units: int, notes: Notes) -> Buffer:
-        import numpy as np
-
-        tables = [
-            np.frombuffer(data, "uint8").reshape(units, len(data) // units) for data in inputs
-        ]
-        blocks = [tables[c.source][:, c.offset : c.offset + c.width] for c in self._columns]
-        return _as_bytes(np.concatenate(blocks, axis=1))
-
-
-def interleave(sources: Sequence[Content], rows: int, columns: Sequence[Column]) -> Content:
-    """Join sources side by side, each seen as a table of `rows` rows."""
-    if rows > 1 and sum(column.width for column in columns) <= PART_BYTES:
-        return _Interleaved(sources, rows, columns)
-    return Joined(
-        Slice(sources[c.source], row * (sources[c.source].size // rows) + c.offset, c.width)
-        for row in range(rows)
-        for c in columns
-    )
-
-
-class Strided(Blockwise):
-    """A view whose elements do not lie in order, such as a transposed matrix."""
+class Measured(Blockwise):
+    """The first of two contents of numbers. Notes by how much they differ, if they do."""
 
     def __init__(
-        self, source: Content, shape: Sequence[int], strides: Sequence[int], element_bytes: int
+        self, sources: Sequence[Content], dtype: DType, name: str, tolerance: tuple[float, float]
     ) -> None:
-        super().__init__([source], shape[0], math.prod(shape[1:]) * element_bytes)
-        self._shape = (*shape[1:], element_bytes)
-        self._strides = (*(stride * element_bytes for stride in strides), 1)
-
-    def _input_range(self, source: Content, first: int, last: int) -> tuple[int, int]:
-        steps = zip(self._shape, self._strides[1:], strict=True)
-        row_span = 1 + sum((size - 1) * stride for size, stride in steps)
-        return first * self._strides[0], (last - 1) * self._strides[0] + row_span
+        """`tolerance` is absolute, and relative to the first."""
+        super().__init__(sources, sources[0].size // dtype.size, dtype.size)
+        self._dtype, self._name, self._tolerance = dtype, name, tolerance
 
     def _compute(self, inputs: list[Buffer], units: int, notes: Notes) -> Buffer:
+        if (first := bytes(inputs[0])) == bytes(inputs[1]):
+            return first
         import numpy as np
 
-        view = np.ndarray((units, *self._shape), "uint8", inputs[0], strides=self._strides)
-        return _as_bytes(np.ascontiguousarray(view))
+        (absolute, relative), dtype = self._tolerance, self._dtype
+        with np.errstate(all="ignore"):
+            own, other = (decode(data, dtype).astype("float64") for data in inputs)
+            differs = (own != other) & ~(np.isnan(own) & np.isnan(other))
+            gaps, sizes = np.abs(own - other)[differs], np.abs(own[differs])
+            gaps[np.isnan(gaps)] = np.inf
+            is_close = any(self._tolerance) and (gaps <= absolute + relative * sizes).all()
+            shares = np.nan_to_num(gaps / sizes, nan=np.inf, posinf=np.inf)
+        figures = float(gaps.max(initial=0)), float(shares.max(initial=0))
+        notes.add(
+            (CLOSE if is_close and np.isfinite(gaps).all() else DIFFERENT, self._name), *figures
+        )
+        return first

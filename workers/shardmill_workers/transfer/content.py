@@ -13,8 +13,22 @@ from shardmill_workers.storage import Buffer, FileInfo
 PART_BYTES = MIB
 """No part is much larger, so that work can be cut anywhere and stays in the CPU's cache."""
 
-Notes = set[tuple[str, str]]
-"""What was noticed on the way: a kind of finding, and the name that it concerns."""
+FILE_SHIFT = 40
+"""An entry's number is its file's, shifted by this, plus one that grows with its offset."""
+DAMAGED = "damaged"
+"""The kind of a note whose name is a file's location, a NUL, and what is wrong with it."""
+
+Note = tuple[str, str]
+"""A kind of finding, and the name that it concerns."""
+
+
+class Notes(dict[Note, tuple[float, ...]]):
+    """What was noticed on the way, with the largest of any figures that came with it."""
+
+    def add(self, note: Note, *figures: float) -> None:
+        self[note] = tuple(map(max, figures, self.get(note, figures)))
+
+
 Place = tuple[int, int]
 """Orders reads as they lie in the source: an entry's number, and an offset in it."""
 
@@ -90,6 +104,21 @@ class Row:
         return self.band.contents[0].place(0)
 
 
+@dataclass(slots=True, eq=False)
+class Late:
+    """A part of a content whose place is known only once the file around it has been opened."""
+
+    source: "Enclosed"
+    start: int
+    length: int
+    data: memoryview = field(init=False)
+    crc: int = field(init=False)
+
+    @property
+    def place(self) -> Place:
+        return self.source.span.number, self.start
+
+
 class Derived:
     """A part that is computed from others, or from nothing."""
 
@@ -106,7 +135,7 @@ class Derived:
         self.compute = compute
 
 
-Read = Run | Comb | Row
+Read = Run | Comb | Row | Late
 Part = Read | Derived
 
 
@@ -142,9 +171,34 @@ class Content(ABC):
         """Over how many files its bytes are striped."""
         return 1
 
+    @property
+    def grain(self) -> int:
+        """Asked for less than this at a time, it would read in smaller runs than it needs to."""
+        return 0
+
     def spread_of(self, size: int) -> int:
         """The most that a stretch of this size is spread."""
         return self.spread
+
+
+class Enclosed(ABC):
+    """Bytes inside a small file that lies in a larger one, which only a worker opens."""
+
+    __slots__ = ()
+    span: Entry
+
+    @property
+    @abstractmethod
+    def key(self) -> object:
+        """Equal for two that stand for the same bytes."""
+
+    @abstractmethod
+    def probes(self) -> list[Run]:
+        """What `open` needs."""
+
+    @abstractmethod
+    def open(self, probes: Sequence[Run], notes: Notes) -> tuple[Content, Entry | None]:
+        """The bytes, and the entry that holds them."""
 
 
 def _steps(start: int, stop: int) -> Iterator[tuple[int, int]]:
@@ -203,6 +257,10 @@ class Slice(Content):
     def spread(self) -> int:
         return self.whole.spread_of(self.size)
 
+    @property
+    def grain(self) -> int:
+        return self.whole.grain
+
 
 def overlaps(bounds: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
     """For pieces that begin at `bounds`: each one's index, and its own range within these bytes."""
@@ -215,12 +273,13 @@ def overlaps(bounds: Sequence[int], start: int, stop: int) -> Iterator[tuple[int
 
 
 class Joined(Content):
-    __slots__ = ("_bounds", "_pieces", "_spread", "size")
+    __slots__ = ("_bounds", "_grain", "_pieces", "_spread", "size")
 
     def __init__(self, pieces: Iterable[Content]) -> None:
         self._pieces = list(pieces)
         self._bounds = list(accumulate((piece.size for piece in self._pieces), initial=0))
         self._spread = max((piece.spread for piece in self._pieces), default=1)
+        self._grain = max((piece.grain for piece in self._pieces), default=0)
         self.size = self._bounds[-1]
 
     def parts(self, start: int, stop: int) -> Iterator[Part]:
@@ -230,3 +289,7 @@ class Joined(Content):
     @property
     def spread(self) -> int:
         return self._spread
+
+    @property
+    def grain(self) -> int:
+        return self._grain

@@ -15,7 +15,9 @@ from shardmill_workers.transfer.checksums import ReadLog
 from shardmill_workers.transfer.content import (
     Comb,
     Content,
+    Late,
     Notes,
+    Part,
     Read,
     Row,
     Run,
@@ -100,13 +102,33 @@ def _distribute(request: _Request, data: memoryview, log: ReadLog) -> None:
         log.add(entry, (first, position - first, crc))
 
 
+async def _resolve(reads: list[Late], log: ReadLog, notes: Notes) -> list[tuple[Late, list[Part]]]:
+    sources = {read.source.key: read.source for read in reads}
+    probes = {key: sources[key].probes() for key in sources if key not in log.opened}
+    await _fetch_runs([run for runs in probes.values() for run in runs], log)
+    for key, runs in probes.items():
+        log.opened[key] = sources[key].open(runs, notes)
+    contents = (log.opened[read.source.key][0] for read in reads)
+    return [
+        (read, list(content.parts(read.start, read.start + read.length)))
+        for read, content in zip(reads, contents, strict=True)
+    ]
+
+
 async def fetch(reads: Sequence[Read], log: ReadLog, notes: Notes) -> None:
     """Fill in the data and CRC of each read."""
     bands = band_tables(read for read in reads if isinstance(read, Row))
     reads = [*reads, *(read for table in bands for read in table.reads)]
+    late = await _resolve([read for read in reads if isinstance(read, Late)], log, notes)
+    reads += (read for _, parts in late for part in parts for read in reads_of(part))
     combs = comb_tables(read for read in reads if isinstance(read, Comb))
     runs = [read for read in reads if isinstance(read, Run)]
     await _fetch_runs(runs + [run for table in combs for run in table.runs], log)
+    for read, parts in late:
+        blocks = [value_of(part, notes) for part in parts]
+        read.data = memoryview(blocks[0] if len(blocks) == 1 else b"".join(blocks))
+        only = parts[0] if len(parts) == 1 else None
+        read.crc = only.crc if isinstance(only, Run) else crc32(read.data)
     for table in combs:
         table.cut()
     for band in bands:
@@ -132,8 +154,8 @@ async def peek(contents: Sequence[Content], most_bytes: int) -> list[bytes]:
         batch = contents[first : first + _SAMPLES_AT_ONCE]
         starts = [list(content.parts(0, min(content.size, most_bytes))) for content in batch]
         reads = [read for parts in starts for part in parts for read in reads_of(part)]
-        await fetch(reads, ReadLog(), set())
-        return [b"".join(value_of(part, set()) for part in parts) for parts in starts]
+        await fetch(reads, ReadLog(), Notes())
+        return [b"".join(value_of(part, Notes()) for part in parts) for parts in starts]
 
     batches = await map_bounded(peek_batch, range(0, len(contents), _SAMPLES_AT_ONCE), 2)
     return [sample for batch in batches for sample in batch]

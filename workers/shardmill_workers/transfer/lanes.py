@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from itertools import chain
 from operator import itemgetter
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
@@ -44,7 +44,8 @@ class BatchResult(TypedDict):
     """A packed `ReadLog`."""
     written: list[list[int]]
     """For outputs that several lanes share: output, segment, start, length and CRC."""
-    notes: list[list[str]]
+    notes: list[list[Any]]
+    """A kind, a name, and any figures."""
 
 
 class _LaneState:
@@ -193,7 +194,7 @@ async def run_batch(
     states = [_LaneState(lane, outputs[lane.output], bounds[lane.output]) for lane in batch.lanes]
     steps = _steps(states, batch.interleaved)
     log = ReadLog(with_gaps=route.counts_gaps)
-    notes: Notes = set()
+    notes = Notes()
     writers = _Writers(staging) if staging else None
 
     async def fetched(window: list[_Step]) -> list[_Step]:
@@ -211,7 +212,11 @@ async def run_batch(
         if writers:
             await writers.abort()
     written = [crcs for state in states for crcs in state.shared_crcs()]
-    return {"read": log.packed(), "written": written, "notes": sorted(map(list, notes))}
+    return {
+        "read": log.packed(),
+        "written": written,
+        "notes": [[*note, *notes[note]] for note in sorted(notes)],
+    }
 
 
 async def _deliver(

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.pipeline.plan import Advance, Phase, Run, Task
-from shardmill_workers.storage import Traits
+from shardmill_workers.storage import FileInfo, Traits
 from shardmill_workers.transfer.checksums import Coverage, whole_crc
-from shardmill_workers.transfer.content import Entry, Stored
+from shardmill_workers.transfer.content import DAMAGED, Entry, Notes, Stored
 from shardmill_workers.transfer.lanes import BatchResult, Route, run_batch
 from shardmill_workers.transfer.outputs import Output, schedule, signature
 from shardmill_workers.transfer.packing import Book, Bookmark, Packed, bind
@@ -26,9 +26,15 @@ class _Audit(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    damaged: list[Entry]
-    notes: dict[str, list[str]]
-    """The names that each kind of finding concerns."""
+    damaged: dict[str, str]
+    """What is wrong with each source file that is."""
+    notes: dict[str, dict[str, tuple[float, ...]]]
+    """The names that each kind of finding concerns, with their figures."""
+
+
+class Sources(NamedTuple):
+    files: Sequence[FileInfo]
+    entries: Mapping[int, Entry]
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Transfer:
 
     book: Book
     tasks: list[Task[Bookmark]]
-    entries: Packed[Mapping[int, Entry]]
+    sources: Packed[Sources]
     seals: Packed[list[Seal]] | None
     shared: dict[str, int]
     """The sizes of the files that several tasks write."""
@@ -51,7 +57,7 @@ class Transfer:
     def plan(
         cls,
         outputs: Sequence[Output],
-        entries: Mapping[int, Entry],
+        sources: Sources,
         source: Traits,
         destination: Traits | None,
     ) -> "Transfer":
@@ -63,7 +69,7 @@ class Transfer:
         return cls(
             book=book,
             tasks=tasks,
-            entries=Packed(entries),
+            sources=Packed(sources),
             seals=Packed(seals_of(outputs, late_patches)) if late_patches else None,
             shared={output.name: output.size for output in shared},
             source=source,
@@ -79,18 +85,22 @@ class Transfer:
             lambda file: storage.reserve(run.staging.path(file[0]), file[1]), self.shared.items(), 4
         )
         results = await run.phase(Phase(name, "bytes", _copy, (self.book, route), self.tasks))
-        damaged = await self._check(run, [result["read"] for result in results])
+        found, notes = Notes(), defaultdict[str, dict[str, tuple[float, ...]]](dict)
+        for kind, subject, *figures in (note for result in results for note in result["notes"]):
+            found.add((kind, subject), *figures)
+        for kind, subject in sorted(found):
+            notes[kind][subject] = found[kind, subject]
+        damaged = dict(subject.split("\0", 1) for subject in notes.pop(DAMAGED, ()))
+        for entry in await self._check(run, [result["read"] for result in results]):
+            damaged.setdefault(entry.file.location, f"its entry {entry.name} fails its CRC")
         if self.seals and not damaged:
             crcs = [crcs for result in results for crcs in result["written"]]
             await _call(run, "seal", write_seals, (self.seals, run.staging), crcs)
-        notes = defaultdict(list)
-        for kind, subject in sorted({tuple(n) for result in results for n in result["notes"]}):
-            notes[kind].append(subject)
         return Outcome(damaged, dict(notes))
 
     async def _check(self, run: Run, logs: list[str]) -> list[Entry]:
         """Return the entries whose CRC is wrong, after reading what no output needed."""
-        audit: _Audit = await _call(run, "check", _audit, (self.entries, self.writes), logs)
+        audit: _Audit = await _call(run, "check", _audit, (self.sources, self.writes), logs)
         if not audit.partial:
             return audit.damaged
         rest = audit.gaps, Route(self.source, None, counts_gaps=False)
@@ -115,10 +125,11 @@ async def _copy(shared: tuple[Book, Route], mark: Bookmark, advance: Advance) ->
 
 
 async def _audit(
-    shared: tuple[Packed[Mapping[int, Entry]], bool], logs: list[str], _advance: Advance
+    shared: tuple[Packed[Sources], bool], logs: list[str], _advance: Advance
 ) -> _Audit:
     packed, only_those_read = shared
-    entries, coverage = packed.unpacked(), Coverage(logs)
+    sources, coverage = packed.unpacked(), Coverage(logs)
+    entries = {**sources.entries, **coverage.found(sources.files)}
     damaged, partial, gaps = [], [], []
     for entry in (entries[number] for number in (coverage if only_those_read else entries)):
         if entry.crc is None:

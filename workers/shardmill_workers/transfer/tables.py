@@ -53,7 +53,7 @@ class CombTable:
     def cut(self) -> None:
         import numpy as np
 
-        area, joined = self._area, b"".join(value_of(part, set()) for part in self._parts)
+        area, joined = self._area, b"".join(value_of(part, Notes()) for part in self._parts)
         table = np.frombuffer(joined, "uint8").reshape(-1, area.stop - area.start)
         for comb in self._combs:
             own = _Area.of(comb)

@@ -1,1 +1,0 @@
-"""What `verify` reads, and what it looks for."""

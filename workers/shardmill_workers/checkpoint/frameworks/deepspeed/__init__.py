@@ -1,0 +1,1 @@
+"""DeepSpeed: ZeRO checkpoints of every stage, and universal ones."""

@@ -1,0 +1,1 @@
+"""Each layout turns the metadata of a tag folder into the same description."""

@@ -1,0 +1,1 @@
+"""Writes universal checkpoints, and ordinary ones for any number of ranks."""

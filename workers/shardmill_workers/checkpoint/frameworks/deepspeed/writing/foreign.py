@@ -1,0 +1,128 @@
+"""Another framework's state, described as if DeepSpeed had saved it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardmill_workers.checkpoint.containers.torch_file import TorchFile
+from shardmill_workers.checkpoint.frameworks.deepspeed.description import (
+    Checkpoint,
+    Group,
+    Optimizer,
+    Shard,
+    pickled_shapes,
+)
+from shardmill_workers.checkpoint.frameworks.deepspeed.ds_config import Config
+from shardmill_workers.checkpoint.frameworks.deepspeed.tag_folder import model_file_name
+from shardmill_workers.checkpoint.frameworks.deepspeed.writing.states import saved_stage
+from shardmill_workers.checkpoint.requests import ConvertRequest
+from shardmill_workers.checkpoint.state import ADAM_STATES, STEP, Parameter, TrainingState
+from shardmill_workers.checkpoint.tensor import Tensor
+from shardmill_workers.checkpoint.tensor.pickled import as_number, float_tensor, pickled
+from shardmill_workers.errors import UnsupportedError
+from shardmill_workers.formats.dtypes import FLOAT32
+from shardmill_workers.formats.inert import Ordered
+from shardmill_workers.storage import FileInfo
+from shardmill_workers.transfer.content import Zeros
+
+_DEFAULT_STAGE = 2
+_VERSION = "0.20.3"
+"""The loaders demand one. This is the release that the outputs are tested with."""
+_KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable", STEP)
+"""Settings that are the new run's to choose."""
+_SPARE_GROUPS = 16
+"""The universal loader skips the parameters of each group past those that were saved."""
+
+
+def _with_new_optimizer(state: TrainingState) -> TrainingState:
+    """Zero moments at step 0 are exactly what Adam starts with."""
+
+    def started(p: Parameter) -> Parameter:
+        zeros = Tensor(FLOAT32, p.shape, Zeros(p.numel * FLOAT32.size))
+        return replace(
+            p, states=p.states | dict.fromkeys(ADAM_STATES, zeros), scalars=step, group=0
+        )
+
+    step = {STEP: pickled(float_tensor(0))}
+    parameters = [started(p) if p.role == "trained" else p for p in state.parameters]
+    return replace(state, parameters=parameters, groups=[{}], step=0)
+
+
+def _with_deepspeeds_groups(state: TrainingState) -> TrainingState:
+    """It has no group that trains nothing, and wants each step as a tensor."""
+    used = sorted({p.group for p in state.having("trained") if p.group is not None})
+    steps: dict[object, Any] = {}
+
+    def moved(p: Parameter) -> Parameter:
+        if p.role != "trained" or p.group is None:
+            return replace(p, group=None)
+        scalars = dict(p.scalars)
+        if type(step := as_number(scalars.get(STEP))) in (int, float):
+            scalars[STEP] = steps.setdefault(step, pickled(float_tensor(step)))
+        states = {name: tensor.widened() for name, tensor in p.states.items()}
+        return replace(p, states=states, scalars=scalars, group=used.index(p.group))
+
+    groups = [
+        {
+            **({"bias_correction": True} if "betas" in state.groups[old] else {}),
+            **{k: v for k, v in state.groups[old].items() if k not in _KERNEL_CHOICES},
+            "params": [new],
+        }
+        for new, old in enumerate(used)
+    ]
+    return replace(state, parameters=list(map(moved, state.parameters)), groups=groups)
+
+
+def _model_states(state: TrainingState, groups: Sequence[Group], stage: int) -> dict[str, Any]:
+    # A state dict does not say which entries are buffers, and the loader takes those from here.
+    unsure = (p for p in state.parameters if not p.name.endswith((".weight", ".bias")))
+    module = {p.name: pickled(p.weight) for p in (*unsure, *state.having("buffer"))}
+    return {
+        "module": Ordered(module),
+        "buffer_names": state.named("buffer"),
+        "optimizer": None,
+        "param_shapes": [pickled_shapes(group.parameters) for group in groups],
+        "frozen_param_shapes": None
+        if state.excludes_frozen
+        else pickled_shapes(state.having("frozen")),
+        "frozen_param_fragments": None,
+        "shared_params": dict(state.aliases),
+        "lr_scheduler": state.scheduler,
+        "skipped_steps": 0,
+        "global_steps": state.step or 0,
+        **({} if state.samples is None else {"global_samples": state.samples}),
+        "dp_world_size": 1,
+        "mp_world_size": 1,
+        "ds_config": {"zero_optimization": {"stage": stage}},
+        "ds_version": _VERSION,
+    }
+
+
+def as_deepspeed(
+    state: TrainingState, request: ConvertRequest, warnings: list[str]
+) -> tuple[Checkpoint, TrainingState]:
+    if request.format == "zero" and not state.is_ordered:
+        raise UnsupportedError(
+            "--format zero needs the order in which the new run's optimizer has its parameters, "
+            "which this checkpoint does not record; use --format universal"
+        )
+    if is_new := not state.groups:
+        warnings.append("the source has no optimizer state, so the output has a new Adam's")
+    state = _with_deepspeeds_groups(_with_new_optimizer(state) if is_new else state)
+    trained, stage = list(state.having("trained")), request.stage or _DEFAULT_STAGE
+    groups = [Group(i, [[p for p in trained if p.group == i]]) for i in range(len(state.groups))]
+    state.groups += [{"params": []} for _ in range(_SPARE_GROUPS if is_new else 0)]
+    tree = _model_states(state, groups, stage)
+    extras = {"zero_stage": saved_stage(stage), "ds_version": _VERSION}
+    shard = Shard(
+        Optimizer(groups, state.groups, extras),
+        [parameter for parameter in state.parameters if parameter.role != "trained"],
+        state.aliases,
+        {p.name: p.model_dtype or p.weight.dtype for p in state.parameters},
+    )
+    file = TorchFile(FileInfo(model_file_name(0), 0, ""), tree, "", {}, {}, {}, "", True)
+    checkpoint = Checkpoint(
+        "universal", stage, 1, 1, 1, Config(tree["ds_config"]), [shard], [file], [], []
+    )
+    checkpoint.excludes_frozen = state.excludes_frozen
+    return checkpoint, state

@@ -1,0 +1,1 @@
+"""PyTorch's own: FSDP as DCP, Accelerate, the Trainer, torchtitan and verl save it."""

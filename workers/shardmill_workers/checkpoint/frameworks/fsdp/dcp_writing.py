@@ -1,0 +1,113 @@
+"""`--format dcp`: what torch's `get_state_dict` gives, under "model" and "optimizer"."""
+
+from dataclasses import replace
+from typing import Any
+
+from shardmill_workers.checkpoint.containers.dcp_writer import DcpWriter
+from shardmill_workers.checkpoint.containers.folder import TRAINER_STATE, Folder
+from shardmill_workers.checkpoint.containers.output_files import OutputFiles
+from shardmill_workers.checkpoint.containers.torch_writer import torch_file
+from shardmill_workers.checkpoint.frameworks.fsdp.accelerate import (
+    MODEL_FOLDER,
+    OPTIMIZER_FOLDER,
+    SCHEDULER_FILE,
+)
+from shardmill_workers.checkpoint.frameworks.interface import Source
+from shardmill_workers.checkpoint.state import (
+    STEP,
+    WEIGHT,
+    Parameter,
+    TrainingState,
+    plain_settings,
+)
+from shardmill_workers.checkpoint.tensor import Tensor
+from shardmill_workers.checkpoint.tensor.pickled import as_number, float_tensor, scalar_tensor
+from shardmill_workers.transfer.outputs import Output
+
+_ADAM_DEFAULTS = {
+    **dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False),
+    **dict.fromkeys(("foreach", "fused")),
+}
+"""`dcp.load` asks for every setting of torch's Adam, which other implementations lack."""
+
+
+def torch_states(parameter: Parameter) -> dict[str, Any]:
+    """Its optimizer states as torch's optimizers want them: the step too is a tensor."""
+    states = {}
+    for name, value in parameter.scalars.items():
+        number = as_number(value)
+        is_count = name == STEP and type(number) in (int, float)
+        states[name] = float_tensor(number) if is_count else scalar_tensor(value) or value
+    return states | {name: t for name, t in parameter.states.items() if name != WEIGHT}
+
+
+def torch_settings(group: dict[str, Any]) -> dict[str, Any]:
+    settings = plain_settings(group)
+    if "betas" not in settings or "amsgrad" in settings:
+        return settings
+    # FusedAdam and Megatron decouple the decay unless they are told not to.
+    is_decoupled = settings.get("adam_w_mode", settings.get("adamw_mode", True))
+    known = _ADAM_DEFAULTS | {"decoupled_weight_decay": is_decoupled}
+    return settings | {key: value for key, value in known.items() if key not in settings}
+
+
+def widened(state: TrainingState) -> TrainingState:
+    parameters = [p if p.role == "buffer" else p.viewed(Tensor.widened) for p in state.parameters]
+    return replace(state, parameters=parameters)
+
+
+def _add_model(writer: DcpWriter, state: TrainingState) -> None:
+    for parameter in state.parameters:
+        writer.add(("model", parameter.name), parameter.weight)
+    # A state dict has a tied tensor under each of its names, and torch asks for them all.
+    for name, stored in state.aliases.items():
+        writer.share(("model", name), f"model.{stored}")
+
+
+def _add_optimizer(writer: DcpWriter, state: TrainingState, is_scheduled: bool) -> None:
+    for parameter in state.having("trained") if state.groups else ():
+        for name, value in torch_states(parameter).items():
+            writer.add(("optimizer", "state", parameter.name, name), value)
+    for index, group in enumerate(state.groups):
+        settings = torch_settings(group)
+        if is_scheduled and "lr" in settings:
+            settings.setdefault("initial_lr", settings["lr"])
+        settings["params"] = [p.name for p in state.parameters if p.group == index]
+        for key, value in settings.items():
+            writer.add(("optimizer", "param_groups", index, key), value)
+
+
+async def _trainer_folder(source: Source, state: TrainingState) -> OutputFiles:
+    files, model, optimizer = OutputFiles([], [], bundle="run"), DcpWriter(), DcpWriter()
+    _add_model(model, state)
+    _add_optimizer(optimizer, state, is_scheduled=True)
+    for writer, folder in ((optimizer, OPTIMIZER_FOLDER), (model, MODEL_FOLDER))[
+        not state.groups :
+    ]:
+        (own := writer.finish()).move_into(folder)
+        files.take(own)
+    files.rivals += ["pytorch_model_fsdp*.bin", "optimizer.*", "*/*_states.pt"]
+    home = await Folder.read(source.home)
+    if state.groups and TRAINER_STATE in home.files and SCHEDULER_FILE not in home.files:
+        # Without one, the Trainer silently loads no optimizer. DeepSpeed's own saves no such file.
+        count, rates = state.step or 0, [group.get("lr") for group in state.groups]
+        schedule = {"last_epoch": count, "_step_count": count + 1, "_last_lr": rates}
+        tree = schedule | {"lr_lambdas": [None] * len(rates)}
+        files.outputs.append(Output(SCHEDULER_FILE, torch_file(tree)))
+    return files
+
+
+async def write_dcp(source: Source, is_bundle: bool) -> OutputFiles:
+    state = widened(source.state) if source.state.groups else source.state
+    if is_bundle:
+        files = await _trainer_folder(source, state)
+    else:
+        _add_model(writer := DcpWriter(), state)
+        _add_optimizer(writer, state, is_scheduled=False)
+        files = writer.finish()
+    if state.excludes_frozen:
+        files.warnings.append(
+            "the checkpoint was saved without its frozen parameters, so the output lacks them "
+            "too; load it with allow_partial_load"
+        )
+    return files

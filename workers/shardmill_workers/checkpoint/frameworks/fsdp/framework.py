@@ -1,0 +1,38 @@
+"""FSDP's row of the table of frameworks."""
+
+from shardmill_workers.checkpoint.containers.dcp import is_dcp, read_dcp
+from shardmill_workers.checkpoint.containers.folder import Folder
+from shardmill_workers.checkpoint.containers.output_files import OutputFiles
+from shardmill_workers.checkpoint.containers.state_dicts import read_state
+from shardmill_workers.checkpoint.containers.torch_file import Reader
+from shardmill_workers.checkpoint.frameworks.fsdp import accelerate, verl
+from shardmill_workers.checkpoint.frameworks.fsdp.dcp_writing import write_dcp
+from shardmill_workers.checkpoint.frameworks.fsdp.verl_writing import write_verl
+from shardmill_workers.checkpoint.frameworks.interface import Framework, Source, Wanted
+from shardmill_workers.checkpoint.requests import ConvertRequest
+
+
+class Fsdp(Framework):
+    name = "fsdp"
+    formats = ("dcp", "verl")
+
+    def detect(self, folder: Folder) -> bool:
+        return is_dcp(folder) or accelerate.detect(folder) or verl.detect(folder)
+
+    async def read(self, folder: Folder, reader: Reader, wanted: Wanted) -> Source:
+        if verl.detect(folder):
+            return await verl.read(folder, reader, wanted)
+        if accelerate.detect(folder):
+            return await accelerate.read(folder, reader, wanted)
+        dcp = await read_dcp(folder, reader)
+        state = await read_state(await dcp.leaves(), folder.location, wanted.model_key)
+        state.signature, ranks = [dcp.signature], dcp.ranks()
+        layout = "torchtitan" if state.naming == "titan" else "dcp"
+        own = [name for name in folder.files if name.endswith(".distcp")]
+        return Source(folder, state, folder.location, own, {"layout": layout, "ranks": ranks})
+
+    async def write(self, source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
+        source.state.require_optimizer_states()
+        if request.dp is not None:
+            return await write_verl(source, request.dp, request.bundle, reader)
+        return await write_dcp(source, request.bundle)

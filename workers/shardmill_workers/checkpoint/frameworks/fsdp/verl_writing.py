@@ -1,0 +1,110 @@
+"""`--format verl`: the files that verl's `FSDPCheckpointManager` loads on N ranks, under FSDP2."""
+
+import json
+from typing import Any
+
+from shardmill_workers import storage
+from shardmill_workers.checkpoint.containers.folder import RECORD_FILE, refuse_broken_links
+from shardmill_workers.checkpoint.containers.output_files import OutputFiles
+from shardmill_workers.checkpoint.containers.torch_file import Reader
+from shardmill_workers.checkpoint.containers.torch_writer import torch_file
+from shardmill_workers.checkpoint.frameworks.fsdp.dcp_writing import (
+    torch_settings,
+    torch_states,
+    widened,
+)
+from shardmill_workers.checkpoint.frameworks.fsdp.shards import new_dtensor, new_mesh
+from shardmill_workers.checkpoint.frameworks.fsdp.verl import (
+    CONFIG_FILE,
+    MODEL_FOLDER,
+    VerlRun,
+    file_name,
+)
+from shardmill_workers.checkpoint.frameworks.interface import Source
+from shardmill_workers.checkpoint.state import TrainingState
+from shardmill_workers.checkpoint.tensor import Tensor
+from shardmill_workers.checkpoint.tensor.pickled import pickled
+from shardmill_workers.errors import UnsupportedError
+from shardmill_workers.formats.inert import Ordered
+from shardmill_workers.storage import locations
+from shardmill_workers.transfer.content import Constant
+from shardmill_workers.transfer.outputs import Output
+
+
+def _require_positions(state: TrainingState) -> None:
+    """verl gives its optimizer `model.parameters()`, and loads the states by position."""
+    if not state.groups or isinstance(state.native, VerlRun):
+        return
+    if not state.is_ordered or len(state.groups) > 1 or state.named("frozen"):
+        raise UnsupportedError(
+            "--format verl needs all the model's parameters in one optimizer group, in their own "
+            "order, which this checkpoint does not record; --format hf gives the weights, from "
+            "which verl starts a new optimizer"
+        )
+
+
+def _rank_trees(state: TrainingState, run: VerlRun, ranks: int, rank: int) -> dict[str, Any]:
+    mesh = new_mesh(run.mesh, ranks, rank)
+
+    def cut(name: str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        is_whole = name in run.whole or not value.shape
+        return pickled(value) if is_whole else new_dtensor(value, mesh, ranks, rank)
+
+    model = Ordered((p.name, cut(p.name, p.weight)) for p in state.parameters)
+    model.update((name, model[stored]) for name, stored in state.aliases.items())
+    model.states = run.module_states
+    listed = sorted(
+        (p for p in state.parameters if p.group is not None), key=lambda p: p.group or 0
+    )
+    states = {
+        number: {name: cut(p.name, value) for name, value in torch_states(p).items()}
+        for number, p in enumerate(listed)
+        if p.role == "trained"
+    }
+    groups = [
+        torch_settings(group) | {"params": [n for n, p in enumerate(listed) if p.group == index]}
+        for index, group in enumerate(state.groups)
+    ]
+    optimizer = {"optim": {"state": states, "param_groups": groups}} if groups else {}
+    return {"model": model, **optimizer}
+
+
+async def _add_own_files(files: OutputFiles, source: Source, reader: Reader) -> None:
+    """The config and tokenizer, and whatever else a verl run keeps beside its shards."""
+    folder = source.folder.location
+    refuse_broken_links(source.folder.listing.broken)
+    for file in await storage.walk(folder):
+        name = locations.relative(file.location, folder)
+        is_shard = "_world_size_" in name or name in (CONFIG_FILE, RECORD_FILE)
+        if not is_shard and "/." not in f"/{name}":
+            files.add_side_file(name, reader.whole_file(file))
+
+
+async def write_verl(source: Source, ranks: int, is_bundle: bool, reader: Reader) -> OutputFiles:
+    _require_positions(state := source.state)
+    files = OutputFiles([], [], result={"dp": ranks}, rivals=["*_world_size_*_rank_*.pt"])
+    if isinstance(run := state.native, VerlRun):
+        await _add_own_files(files, source, reader)
+    else:
+        state, run = widened(state), VerlRun(None, set(state.named("buffer")), [], ())
+        if state.config is not None:
+            text = json.dumps(state.config, indent=2).encode()
+            files.add_side_file(f"{MODEL_FOLDER}/config.json", Constant(text))
+    extras = [reader.whole_file(file) for file in run.extras]
+    for rank in range(ranks):
+        for kind, tree in _rank_trees(state, run, ranks, rank).items():
+            files.outputs.append(Output(file_name(kind, ranks, rank), torch_file(tree)))
+        extra = (
+            [extras[rank % len(extras)]]
+            if extras
+            else torch_file({"lr_scheduler": state.scheduler})
+        )
+        files.outputs.append(Output(file_name("extra_state", ranks, rank), extra))
+    files.markers.append(file_name("model", ranks, 0))
+    files.add_marker(CONFIG_FILE, json.dumps({"FSDP_version": 2, "world_size": ranks}).encode())
+    if is_bundle:
+        files.move_into(source.folder.name if run.extras else "actor")
+        files.bundle = "run" if run.extras else None
+    return files

@@ -1,0 +1,1 @@
+"""Hugging Face's model folders and adapters, and plain files of weights."""

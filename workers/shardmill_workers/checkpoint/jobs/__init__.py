@@ -1,0 +1,1 @@
+"""The jobs: convert, inspect and verify."""

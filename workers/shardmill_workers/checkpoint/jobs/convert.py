@@ -1,0 +1,99 @@
+"""Plans a conversion: reads the source's metadata, and lets a framework lay out the files."""
+
+import glob
+from dataclasses import dataclass
+from typing import Any
+
+from shardmill_workers import storage
+from shardmill_workers.checkpoint.containers.folder import RECORD_FILE
+from shardmill_workers.checkpoint.frameworks.deepspeed.tp_patterns import read_user_patterns
+from shardmill_workers.checkpoint.jobs import provenance
+from shardmill_workers.checkpoint.jobs.destination import (
+    find_pointers,
+    find_replaced,
+    owned_entries,
+    refuse_overlap,
+)
+from shardmill_workers.checkpoint.jobs.if_needed import (
+    earlier_output,
+    fitting_source,
+    nothing_to_convert,
+)
+from shardmill_workers.checkpoint.jobs.opening import find_source, read_found
+from shardmill_workers.checkpoint.jobs.producing import produce, wanted_for
+from shardmill_workers.checkpoint.requests import ConvertRequest
+from shardmill_workers.checkpoint.tensor.findings import explain_note
+from shardmill_workers.errors import DamagedFileError, UnsupportedError, name_some
+from shardmill_workers.pipeline.plan import Destination, Plan, Run, fingerprint
+from shardmill_workers.transfer.computed import OVERFLOW
+from shardmill_workers.transfer.phases import Transfer
+
+_OVERFLOW = "values overflow to infinity in the output's type, in {names}; use bf16 or fp32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Conversion(Plan):
+    transfer: Transfer
+    result: dict[str, Any]
+    buffers: frozenset[str]
+
+    def forecast(self) -> dict[str, Any]:
+        return self.result
+
+    async def execute(self, run: Run) -> dict[str, Any]:
+        damaged, notes = await self.transfer.execute(run, "convert")
+        if damaged:
+            problems = name_some(f"{file} is damaged: {why}" for file, why in damaged.items())
+            raise DamagedFileError(f"{problems}; copy it again, or use an earlier checkpoint")
+        for kind, names in notes.items():
+            problem = explain_note(_OVERFLOW if kind == OVERFLOW else kind, list(names))
+            if kind != OVERFLOW or not self.buffers.issuperset(names):
+                raise UnsupportedError(problem)
+            run.warn(problem)  # masks hold huge values on purpose
+        return self.result
+
+
+async def plan_conversion(request: ConvertRequest) -> Plan:
+    patterns = await read_user_patterns(request.tp_patterns)
+    found = await find_source(request, whole_run=request.bundle)
+    opened = await read_found(found, wanted_for(request, patterns))
+    source, reader = opened.source, opened.reader
+    result: dict[str, Any] = {
+        "source": source.folder.title,
+        "framework": opened.framework.name,
+        "destination": request.destination,
+        "format": request.format,
+        "step": source.state.step,
+        "if_needed": request.if_needed,
+    }
+    if request.if_needed and (fitting := await fitting_source(source, request)):
+        return await nothing_to_convert(opened, request, result | fitting)
+    refuse_overlap(source, reader, request)
+    files = await produce(source, request, reader)
+    origin = provenance.origin(source.state, request, patterns, files.side_files)
+    if request.if_needed and (earlier := await earlier_output(request, origin, files)):
+        return await nothing_to_convert(opened, request, result | earlier)
+
+    pointers = await find_pointers(files.pointer, request.destination, request, files.warnings)
+    if not request.is_drop_in:
+        files.add_marker(RECORD_FILE, provenance.record_bytes(origin, files.outputs, files.result))
+    traits = storage.traits(source.folder.location), storage.traits(request.destination)
+    transfer = Transfer.plan(files.outputs, reader.sources, *traits)
+    result |= {"folder": request.destination, "converted": True, "left_out": source.state.left_out}
+    return _Conversion(
+        destination=Destination(
+            request.destination,
+            request.overwrite,
+            tuple(map(glob.escape, files.markers)),
+            owned_entries(request),
+            pointers,
+            transfer.size,
+            tuple(output.name for output in files.outputs),
+            await find_replaced(files, request),
+        ),
+        fingerprint=fingerprint((origin, request.is_drop_in, transfer.signature), reader.opened),
+        warnings=(*opened.warnings, *files.warnings),
+        transfer=transfer,
+        buffers=frozenset(source.state.named("buffer")),
+        result=result | {"files": transfer.files, "bytes": transfer.size, **files.result},
+    )

@@ -1,0 +1,92 @@
+"""`--if-needed`: the two cases in which there is nothing to convert."""
+
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from shardmill_workers import storage
+from shardmill_workers.checkpoint.containers.output_files import OutputFiles
+from shardmill_workers.checkpoint.frameworks.deepspeed.writing import universal, zero
+from shardmill_workers.checkpoint.frameworks.interface import Source
+from shardmill_workers.checkpoint.jobs import provenance
+from shardmill_workers.checkpoint.jobs.destination import find_pointers
+from shardmill_workers.checkpoint.jobs.locating import read_pointer
+from shardmill_workers.checkpoint.jobs.opening import Opened
+from shardmill_workers.checkpoint.requests import ConvertRequest
+from shardmill_workers.pipeline.plan import FinishedPlan, Plan, Pointer, Run
+from shardmill_workers.pipeline.pointers import write_pointers
+from shardmill_workers.storage import locations
+from shardmill_workers.transfer.content import Joined
+from shardmill_workers.transfer.fetching import peek
+
+POINTERS = {"universal": universal.POINTER, "zero": zero.POINTER}
+
+
+def _fits(source: Source, request: ConvertRequest) -> bool:
+    facts = source.facts
+    if facts["layout"] == "universal":
+        return request.format == "universal" and not request.bare
+    if facts["layout"] == "verl":
+        return request.format == "verl" and request.dp == facts["dp"]
+    is_same = (
+        request.format == "zero" and "stage" in facts and request.stage in (None, facts["stage"])
+    )
+    has_ranks = is_same and (request.dp == facts["dp"] or facts["layout"] == "stage0")
+    return has_ranks and not source.state.absent
+
+
+async def fitting_source(source: Source, request: ConvertRequest) -> dict[str, Any] | None:
+    if not _fits(source, request):
+        return None
+    if (
+        request.bundle and request.format in POINTERS
+    ):  # the framework will follow the run folder's pointer
+        pointer = await storage.stat(locations.join(source.home, POINTERS[request.format]))
+        if pointer is None or await read_pointer(pointer) != source.folder.name:
+            return None
+    folder = source.home if request.bundle else source.folder.location
+    return {"folder": folder, "converted": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Repointing(FinishedPlan):
+    pointers: tuple[Pointer, ...]
+
+    async def execute(self, run: Run) -> dict[str, Any]:
+        await write_pointers(self.pointers, uuid.uuid4().hex, run.warn)
+        return self.result
+
+
+async def nothing_to_convert(
+    opened: Opened, request: ConvertRequest, result: dict[str, Any]
+) -> Plan:
+    """The pointer is left as a conversion would have left it, at the folder to load."""
+    folder, warnings = result["folder"], list(opened.warnings)
+    is_beside = locations.parent(folder) == locations.parent(request.destination)
+    is_wanted = (
+        is_beside and not request.bundle and (folder == request.destination or request.set_latest)
+    )
+    name = POINTERS.get(request.format) if is_wanted else None
+    pointers = await find_pointers(name, folder, request, warnings)
+    return _Repointing(result=result, warnings=tuple(warnings), pointers=pointers)
+
+
+async def earlier_output(
+    request: ConvertRequest, origin: dict[str, Any], planned: OutputFiles
+) -> dict[str, Any] | None:
+    """One that was made from the same data with the same options, and has all its files."""
+    saved = await provenance.read_record(request.destination)
+    if saved is None or any(saved.get(key) != value for key, value in origin.items()):
+        return None
+    found = await storage.walk(request.destination)
+    files = {locations.relative(file.location, request.destination): file for file in found}
+    if any(name not in files or files[name].size != size for name, size in saved["files"].items()):
+        return None
+    if saved["files"].keys() != {output.name for output in planned.outputs}:
+        return None
+    for output in planned.side_files:
+        if output.size <= provenance.MOST_COMPARED_BYTES:
+            expected = b"".join(await peek([Joined(output.contents())], output.size))
+            if expected != bytes(await storage.read(files[output.name])):
+                return None
+    return {"folder": request.destination, "converted": False, **saved["result"]}

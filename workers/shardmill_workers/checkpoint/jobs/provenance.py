@@ -1,0 +1,77 @@
+"""`shardmill.json`: what an output was made from, for `--if-needed` and `verify`."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from shardmill_workers import storage
+from shardmill_workers.checkpoint.containers.folder import RECORD_FILE
+from shardmill_workers.checkpoint.requests import ConvertRequest
+from shardmill_workers.checkpoint.state import TrainingState
+from shardmill_workers.errors import UnsupportedError
+from shardmill_workers.sizes import MIB
+from shardmill_workers.storage import locations
+from shardmill_workers.transfer.content import Stored
+from shardmill_workers.transfer.outputs import Output
+
+_VERSION = 1
+_MOST_BYTES = 256 * MIB
+MOST_COMPARED_BYTES = 64 * MIB
+"""A larger side file is known by its version, and not by its bytes."""
+_OPTIONS = (
+    "format",
+    "dp",
+    "stage",
+    "dtype",
+    "max_shard_size",
+    "trainable_only",
+    "strip_prefix",
+    "bare",
+    "bundle",
+    "model_key",
+)
+
+
+def origin(
+    state: TrainingState,
+    request: ConvertRequest,
+    patterns: dict[str, Any] | None,
+    side_files: Sequence[Output],
+) -> dict[str, Any]:
+    """The source is known by the CRCs of its entries, which survive a copy or a move."""
+    digest = hashlib.sha256()
+    for signature in state.signature:
+        digest.update(signature.encode(errors="replace"))
+    for content in (c for output in side_files for c in output.contents()):
+        if isinstance(content, Stored) and content.size > MOST_COMPARED_BYTES:
+            digest.update(content.entry.file.version.encode())
+    options = {name: value for name in _OPTIONS if (value := getattr(request, name))}
+    return {"source": digest.hexdigest(), "options": options, "tp_patterns": patterns}
+
+
+def record_bytes(
+    origin: dict[str, Any], outputs: Sequence[Output], result: dict[str, Any]
+) -> bytes:
+    files = {output.name: output.size for output in outputs}
+    record = {"version": _VERSION, **origin, "result": result, "files": files}
+    return json.dumps(record).encode() + b"\n"
+
+
+async def read_record(folder: str) -> dict[str, Any] | None:
+    file = await storage.stat(locations.join(folder, RECORD_FILE))
+    if file is None or not 0 < file.size <= _MOST_BYTES:
+        return None
+    try:
+        record = json.loads(bytes(await storage.read(file)))
+        if record["version"] > _VERSION:
+            raise UnsupportedError(f"{file.location} is from a newer shardmill; upgrade this one")
+        is_sound = all(isinstance(record[key], dict) for key in ("options", "result", "files"))
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+    return dict(record) if is_sound else None
+
+
+async def recorded_files(folder: str) -> set[str]:
+    record = await read_record(folder)
+    return {RECORD_FILE, *record["files"]} if record else set()

@@ -1,0 +1,5 @@
+"""Lazy tensors: one algebra of views, lowered once into `transfer`'s recipes."""
+
+from shardmill_workers.checkpoint.tensor.views import Tensor, assemble, concatenate, stack
+
+__all__ = ["Tensor", "assemble", "concatenate", "stack"]
