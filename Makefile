@@ -61,8 +61,13 @@ clean: ## Remove .venv, the services, and what the demo and benchmarks wrote
 	$(BIN)/python -m compileall -q app workers
 	@touch $@
 
-.venv/.installed-dev: pyproject.toml Makefile | .venv/.installed
+.venv/.installed-dev: pyproject.toml Makefile tests/live/judges.txt | .venv/.installed
 	$(INSTALL) --no-compile --editable '.[dev]'
 	@# Only its dataset reader is used, to judge our output, and that needs none of its dependencies.
 	$(INSTALL) --no-compile --no-deps megatron-core==0.16.1
+	@# Megatron's wheel is built for Python 3.12, but all that runs here is pure Python.
+	rm -rf .venv/judges
+	$(INSTALL) --no-compile --no-deps --target .venv/judges --requirement tests/live/judges.txt
+	$(INSTALL) --no-compile --no-deps --target .venv/judges --only-binary :all: \
+		--python-version 3.12 --ignore-requires-python megatron-core==0.19.2
 	@touch $@

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from shardmill.client.clients import AsyncClient, Client
     from shardmill.client.errors import APIError, DaemonUnreachableError
     from shardmill.jobs.models import Job, JobPage, JobSummary
+    from shardmill.loader import IndexedDataset
     from shardmill_workers.analysis.request import AnalyzeRequest
     from shardmill_workers.checkpoint.requests import ConvertRequest, InspectRequest, VerifyRequest
     from shardmill_workers.corpus.request import MergeRequest, PreprocessRequest
@@ -21,6 +22,7 @@ __all__ = [
     "Client",
     "ConvertRequest",
     "DaemonUnreachableError",
+    "IndexedDataset",
     "InspectRequest",
     "Job",
     "JobPage",
@@ -38,6 +40,7 @@ _HOMES = (
     "shardmill.jobs.models",
     "shardmill.client.errors",
     "shardmill.client.clients",
+    "shardmill.loader",
 )
 
 if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name

@@ -111,9 +111,9 @@ def test_the_command_fails_with_a_message_and_no_traceback(tmp_path):
     ("files", "message"),
     [
         ([], "does not exist or is empty"),
-        (["notes.txt"], "no DeepSpeed checkpoint"),
-        (["common.pt", "metadata.json", "__0_0.distcp"], "Megatron-core"),
-        ([".metadata", "__0_0.distcp"], "torch.distributed.checkpoint"),
+        (["notes.txt"], "no checkpoint of DeepSpeed, FSDP"),
+        (["common.pt", "metadata.json", "__0_0.distcp"], r"lacks \.metadata"),
+        ([".metadata", "__0_0.distcp"], r"\.metadata cannot be read"),
         ([MODEL, "offloaded_tensors/rank0/0.swp"], "NVMe offload"),
     ],
 )

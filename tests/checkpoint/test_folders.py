@@ -143,7 +143,7 @@ def test_a_version_1_record_still_opens(tmp_path):
         {"dp": 2},
         {"format": "zero", "dp": 0},
         {"format": "zero", "dp": 2, "dtype": "bf16"},
-        {"format": "dcp", "bundle": True},
+        {"format": "dcp", "dp": 2},
         {"format": "safetensors", "max_shard_size": "big"},
     ],
     ids=str,

@@ -40,7 +40,7 @@ def test_the_daemon_converts_from_minio_to_minio(minio_url, tmp_path):
         write_tree(out, {"zero/embed.weight/exp_avg.pt": converted["zero/embed.weight/fp32.pt"]})
         job = daemon.run("verify", source=run, converted=out)
     assert job.state == "failed"
-    assert job.result["different"] == [{"name": "embed.weight/exp_avg", "problem": "differs"}]
+    assert [found["name"] for found in job.result["different"]] == ["embed.weight/exp_avg"]
     assert read_tree(run)["latest_universal"] == b"universal"
     write_tree(tmp_path / "copy", converted)
     assert_universal_is_true(tmp_path / "copy", CASE)

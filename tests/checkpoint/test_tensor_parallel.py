@@ -110,7 +110,9 @@ def test_replicas_that_differ_are_named(tmp_path):
         with pytest.raises(ShardmillError, match=f"of {name} should be equal") as raised:
             convert(tmp_path / "tag", tmp_path / "out", tp_patterns=str(file))
         assert not (tmp_path / "out").exists()
-        for key, advised in json.loads(re.search("{.*}", str(raised.value))[0]).items():
+        for key, advised in json.loads(
+            re.search(re.escape(name) + ".*?({.*})", str(raised.value))[1]
+        ).items():
             patterns.setdefault(key, []).extend(advised)
     file.write_text(json.dumps(patterns))
     convert(tmp_path / "tag", tmp_path / "out", tp_patterns=str(file))

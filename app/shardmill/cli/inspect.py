@@ -6,7 +6,14 @@ from typing import Annotated, Any
 import typer
 
 from shardmill._printable import printable
-from shardmill.cli.checkpoint_options import ModelKey, Source, Tag, TensorParallelPatterns
+from shardmill.cli.checkpoint_options import (
+    ModelKey,
+    SourceOrDataset,
+    Tag,
+    TensorParallelPatterns,
+    Tokenizer,
+)
+from shardmill.cli.dataset_report import show_inspection
 from shardmill.cli.job_command import job_command
 from shardmill_workers.checkpoint.requests import InspectRequest
 from shardmill_workers.errors import name_some
@@ -49,6 +56,9 @@ def _rows(result: dict[str, Any]) -> Iterator[tuple[str, object]]:
 
 
 def _show(result: dict[str, Any]) -> None:
+    if result.get("type") == "dataset":
+        show_inspection(result)
+        return
     for label, value in _rows(result):
         if value not in (None, ""):
             print(f"{label:<16}{printable(str(value))}")
@@ -63,11 +73,13 @@ def _show(result: dict[str, Any]) -> None:
 
 @job_command(_show)
 def command(
-    source: Source,
+    source: SourceOrDataset,
     tag: Tag = None,
     model_key: ModelKey = None,
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
     tp_patterns: TensorParallelPatterns = None,
+    show: Annotated[int, typer.Option(metavar="N", help="Decode N documents of a dataset.")] = 0,
+    tokenizer: Tokenizer = None,
 ) -> InspectRequest:
-    """Describe a checkpoint, from its metadata alone."""
+    """Describe a checkpoint or a dataset, from its metadata alone."""
     return InspectRequest(**locals())

@@ -4,12 +4,22 @@ from typing import Annotated, Any
 
 import typer
 
-from shardmill.cli.checkpoint_options import ModelKey, Source, Tag, TensorParallelPatterns
+from shardmill.cli.checkpoint_options import (
+    ModelKey,
+    SourceOrDataset,
+    Tag,
+    TensorParallelPatterns,
+    Tokenizer,
+)
+from shardmill.cli.dataset_report import show_verification
 from shardmill.cli.job_command import job_command
 from shardmill_workers.checkpoint.requests import VerifyRequest
 
 
 def _show(result: dict[str, Any]) -> None:
+    if result.get("type") == "dataset":
+        show_verification(result)
+        return
     for damaged in result["damaged"]:
         is_named = damaged["file"] in damaged["problem"]
         print("damaged:", *([] if is_named else [f"{damaged['file']}:"]), damaged["problem"])
@@ -31,7 +41,7 @@ def _show(result: dict[str, Any]) -> None:
 
 @job_command(_show)
 def command(
-    source: Source,
+    source: SourceOrDataset,
     converted: Annotated[
         str | None,
         typer.Argument(metavar="[CONVERTED]", help="A checkpoint of any format, to compare."),
@@ -39,8 +49,9 @@ def command(
     tag: Tag = None,
     model_key: ModelKey = None,
     tp_patterns: TensorParallelPatterns = None,
+    tokenizer: Tokenizer = None,
     atol: Annotated[float, typer.Option(help="Let values differ by this much.")] = 0,
     rtol: Annotated[float, typer.Option(help="And by this share of SRC's values.")] = 0,
 ) -> VerifyRequest:
-    """Read a whole checkpoint for damage, NaN and infinity, or compare it with another."""
+    """Read a whole checkpoint or dataset for damage, or compare two checkpoints."""
     return VerifyRequest(**locals())

@@ -24,6 +24,7 @@ _PURPOSES = {
     "safetensors": "The weights alone, under the checkpoint's own names.",
     "torch": "The same, as `pytorch_model.bin`.",
 }
+_TOKENIZER = "Of a dataset that has no record: its tokenizer."
 _FORMATS_WITH_RANKS = ("zero", "verl")
 _FORMATS_OF_OPTION = {
     "dp": _FORMATS_WITH_RANKS,
@@ -146,25 +147,30 @@ class DropInRequest(ConvertRequest):
 
 @dataclass(frozen=True, kw_only=True)
 class InspectRequest(CheckpointRequest):
-    """Describe a checkpoint from its metadata."""
+    """Describe a checkpoint or a dataset, from its metadata."""
 
-    planner: ClassVar[str] = f"{_JOBS}.inspect:plan_inspection"
+    planner: ClassVar[str] = "shardmill_workers.examining:plan_inspection"
+    hub_fields: ClassVar[tuple[str, ...]] = ("tokenizer",)
 
     kind: Literal["inspect"] = "inspect"
     tensors: bool = option("List every tensor.", False)
+    show: int = option("Of a dataset: decode this many documents.", 0)
+    tokenizer: str | None = option(_TOKENIZER, None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyRequest(CheckpointRequest):
-    """Read a whole checkpoint for damage, NaN and infinity, or compare it with another."""
+    """Read a whole checkpoint or dataset for damage, or compare two checkpoints."""
 
     location_fields: ClassVar[tuple[str, ...]] = ("source", "converted", "tp_patterns")
-    planner: ClassVar[str] = f"{_JOBS}.verify:plan_verification"
+    planner: ClassVar[str] = "shardmill_workers.examining:plan_verification"
+    hub_fields: ClassVar[tuple[str, ...]] = ("tokenizer",)
 
     kind: Literal["verify"] = "verify"
     converted: str | None = option("A checkpoint of any format, to compare with the source.", None)
     atol: float = option("Let values differ by this much.", 0.0)
     rtol: float = option("Let values also differ by this share of the source's.", 0.0)
+    tokenizer: str | None = option(_TOKENIZER, None)
 
     def __post_init__(self) -> None:
         for field in ("atol", "rtol"):

@@ -42,7 +42,10 @@ def launch(*, fork: bool) -> tuple[int, socket.socket]:
 
 def _spawn(descriptor: int) -> int:
     command = [sys.executable, "-P", "-m", worker.__name__, "3", str(os.getpid())]
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    # The worker has this working folder, so a relative entry means the same there.
+    path = os.pathsep.join(
+        entry or os.curdir for entry in sys.path if os.path.exists(entry or os.curdir)
+    )
     return os.posix_spawn(
         sys.executable,
         command,

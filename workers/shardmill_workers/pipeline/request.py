@@ -1,6 +1,7 @@
 """What a user asks for. The HTTP schema is derived from these dataclasses."""
 
 import dataclasses
+import os
 from importlib import import_module
 from typing import Any, ClassVar, Self
 
@@ -30,6 +31,9 @@ class JobRequest:
     location_fields: ClassVar[tuple[str, ...]] = ()
     """The fields that hold a location, a list of them, or None."""
 
+    hub_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold a location, a name on the hub, or None."""
+
     planner: ClassVar[str]
     """The "module:function" that makes its plan."""
 
@@ -51,6 +55,12 @@ class JobRequest:
                 changes[field] = locations.normalize(value, field)
             elif value is not None:
                 changes[field] = tuple(locations.normalize(item, field) for item in value)
+        for field in self.hub_fields:
+            # As in transformers, a folder here comes before a model of that name on the hub.
+            if (name := getattr(self, field)) and (
+                not locations.is_hub_name(name) or os.path.exists(name)
+            ):
+                changes[field] = locations.normalize(name, field)
         request = dataclasses.replace(self, **changes)
         if output := request.output_location():
             require_writable(output, "destination")
@@ -58,7 +68,8 @@ class JobRequest:
 
     def named_locations(self) -> list[tuple[str, str]]:
         """Each field and location that the daemon checks against its roots at submission."""
-        values = ((field, getattr(self, field)) for field in self.location_fields)
+        local = (f for f in self.hub_fields if not locations.is_hub_name(getattr(self, f) or ""))
+        values = ((field, getattr(self, field)) for field in (*self.location_fields, *local))
         return [
             (field, location)
             for field, value in values

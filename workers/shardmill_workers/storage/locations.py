@@ -8,6 +8,12 @@ from shardmill_workers.errors import UsageError
 
 SCHEMES = ("s3", "az", "gs", "hf")
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/]*)/?(.*)", re.DOTALL)
+_HUB_NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*(?:@[\w./-]+)?", re.ASCII)
+
+
+def is_hub_name(name: str) -> bool:
+    """Of a normalized request's model or tokenizer; paths are absolute by then."""
+    return _HUB_NAME.fullmatch(name) is not None and not name.lower().endswith(".json")
 
 
 def is_url(location: str) -> bool:

@@ -45,11 +45,12 @@ class _Conversion(Plan):
         if damaged:
             problems = name_some(f"{file} is damaged: {why}" for file, why in damaged.items())
             raise DamagedFileError(f"{problems}; copy it again, or use an earlier checkpoint")
-        for kind, names in notes.items():
-            problem = explain_note(_OVERFLOW if kind == OVERFLOW else kind, list(names))
-            if kind != OVERFLOW or not self.buffers.issuperset(names):
-                raise UnsupportedError(problem)
-            run.warn(problem)  # masks hold huge values on purpose
+        problems = [explain_note(_OVERFLOW if k == OVERFLOW else k, list(notes[k])) for k in notes]
+        # Masks hold huge values on purpose.
+        if notes.keys() - {OVERFLOW} or not self.buffers.issuperset(notes.get(OVERFLOW, ())):
+            raise UnsupportedError("\n".join(problems))
+        for problem in problems:
+            run.warn(problem)
         return self.result
 
 

@@ -89,7 +89,7 @@ def _joined(
 async def _open(folder: Folder, reader: Reader, kind: str, ranks: int) -> list[TorchFile]:
     names = [file_name(kind, ranks, rank) for rank in range(ranks)]
     files = await reader.open_all(folder.require(names), scalars=True)
-    for file in files:
+    for file in files if kind != "extra_state" else ():  # a reshard copies those as they are
         if _FILE.fullmatch(f"{file.saved_as}.pt") and f"{file.saved_as}.pt" != file.name:
             raise DamagedFileError(
                 f"{file.location} was saved as {file.saved_as}.pt; restore the right file"
