@@ -150,7 +150,7 @@ def measure_latency() -> None:
     print(markdown_table(header, rows))
     print(
         f"\n{STORED_JOBS:,} stored jobs and {CLIENTS} clients, with the database in the page cache "
-        "and then evicted from it. The target is a p99 under 50 ms.\n"
+        "and then evicted from it.\n"
     )
 
 

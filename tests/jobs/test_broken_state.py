@@ -81,6 +81,7 @@ def test_damaged_records_are_listed_as_such_never_run_and_can_be_deleted(tmp_pat
         ("request", "request = replace(request, 'run', CAST(x'f2' AS TEXT)), state = 'queued'"),
         ("progress", "progress = replace(progress, 'phase', 'phasd')"),
         ("warnings", "warnings = '7'"),
+        ("kind", "kind = CAST(x'e9' AS TEXT) || 'nspect'"),
         ("state", "state = 'failee'"),
         ("created_at", "created_at = 1e300"),
     ]

@@ -1,30 +1,54 @@
-"""The SQLite file on network mounts."""
+"""The SQLite file on network mounts, and in the page cache."""
 
 import asyncio
 import errno
 import fcntl
+import os
+import threading
+from contextlib import closing
 
 import pytest
 
-from shardmill.jobs import state_folder
+from shardmill.jobs import page_cache, state_folder
 from shardmill.jobs.sqlite import sqlite_database
 from shardmill_workers.errors import ShardmillError
+from shardmill_workers.storage.mounts import Mount
 
-MOUNTS = r"""/dev/sda1 / ext4 rw 0 0
-server:/home /home nfs4 rw 0 0
-/dev/sdb1 /home/local xfs rw 0 0
-mds@tcp:/fs /big\040scratch lustre rw 0 0
-tmpfs /covered tmpfs rw 0 0
-gpfs0 /covered gpfs rw 0 0
-"""
+MOUNTS = {
+    "/": "ext4",
+    "/home": "nfs4",
+    "/home/local": "xfs",
+    "/scratch": "lustre",
+    "/bucket": "fuse.gcsfuse",
+}
 
 
-def test_only_known_local_file_systems_count_as_local(tmp_path):
-    (mounts := tmp_path / "mounts").write_text(MOUNTS)
-    local = ["/var/lib", "/homework", "/home/local/a"]
-    for path in [*local, "/home", "/home/a", "/big scratch/a", "/covered/a"]:
-        assert state_folder.is_on_local_disk(path, str(mounts)) == (path in local)
-    assert not state_folder.is_on_local_disk("/var/lib", str(tmp_path / "missing"))
+def test_only_known_local_file_systems_get_wal_mode_and_a_bucket_is_refused(tmp_path, monkeypatch):
+    table = [Mount(0, "/", f"{tmp_path}{at}".rstrip("/"), kind, "") for at, kind in MOUNTS.items()]
+    table += [Mount(0, "/", f"{tmp_path}/covered", kind, "") for kind in ("tmpfs", "gpfs")]
+    monkeypatch.setattr(state_folder, "mounts", lambda: table)
+    local = ["var/lib", "homework", "home/local/a"]
+    for path in [*local, "home", "home/a", "scratch/a", "covered/a"]:
+        with state_folder.hold_state_folder(str(tmp_path / path)) as file:
+            assert file.wal == (path in local)
+    with pytest.raises(ShardmillError, match="mounted by gcsfuse"):
+        state_folder.hold_state_folder(str(tmp_path / "bucket/a")).__enter__()
+    assert not (tmp_path / "bucket").exists()
+
+
+def test_a_read_from_the_disk_brings_the_whole_file_back_once(tmp_path, monkeypatch):
+    (path := tmp_path / "database").write_bytes(bytes(size := 1_300_000))
+    hints, blocks = [], iter([0, 0, 0, 8, 8, 16])  # the first read finds its pages, two do not
+    monkeypatch.setattr(page_cache, "_blocks_read", lambda: next(blocks))
+    monkeypatch.setattr(
+        os, "posix_fadvise", lambda _, start, length, __: hints.append((start, length))
+    )
+    monkeypatch.setattr(threading.Thread, "start", threading.Thread.run)
+    with closing(page_cache.PageCache(str(path))) as cache:
+        for sweeps in (0, 1, 1):
+            with cache.refilling():
+                pass
+            assert sum(min(length, size - start) for start, length in hints) == sweeps * size
 
 
 def journal_mode(file):
@@ -37,7 +61,7 @@ def journal_mode(file):
 
 def test_a_database_moved_to_a_network_mount_leaves_wal_mode(tmp_path, monkeypatch):
     for is_local, mode in ((True, "wal"), (False, "delete")):
-        monkeypatch.setattr(state_folder, "is_on_local_disk", lambda _, answer=is_local: answer)
+        monkeypatch.setattr(state_folder, "_is_on_local_disk", lambda _, answer=is_local: answer)
         with state_folder.hold_state_folder(str(tmp_path)) as file:
             assert journal_mode(file) == mode
 

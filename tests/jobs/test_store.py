@@ -9,11 +9,13 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
+from shardmill import Job
+from shardmill.api.problems import answer
 from shardmill.jobs.finding import JobFilter
 from shardmill.jobs.leases import SUSPECT_CRASHES, Leases
 from shardmill.jobs.outbox import Outbox
 from shardmill.jobs.postgres import postgres_database
-from shardmill.jobs.record import new_record
+from shardmill.jobs.record import document, new_record
 from shardmill.jobs.refusals import BusyError, ConflictError, InvalidError, NoSuchJobError
 from shardmill.jobs.sqlite import sqlite_database
 from shardmill.jobs.state_folder import SqliteFile
@@ -82,6 +84,11 @@ async def test_any_text_outlasts_a_reopening(connect):
     async with connect() as database:
         store = JobStore(database, Outbox(database), 1)
         assert (await store.get(job_id))["request"]["source"] == text
+
+
+async def test_a_name_that_is_no_text_is_shown_as_strict_json(store):
+    record = await store.get(await add(store, source="/caf\udce9"))
+    assert Job.model_validate_json(answer(document(record)).body).request["source"] == r"/caf\udce9"
 
 
 async def test_claims_go_by_priority_then_age_and_skip_unknown_kinds(database, store):

@@ -2,11 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
-import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -29,14 +27,6 @@ _STATUSES: dict[type[refusals.Refusal], int] = {
 _RETRY_SECONDS = 1
 
 
-def _encode(body: Any) -> bytes:
-    """All ASCII, so that no text in a job can drive the terminal of someone using curl."""
-    with suppress(UnicodeError):
-        if (quick := msgspec.json.encode(body)).isascii():
-            return quick
-    return json.dumps(plain(body), separators=(",", ":")).encode()
-
-
 def answer(
     body: Any,
     status: int = 200,
@@ -44,7 +34,8 @@ def answer(
     media_type: str = "application/json",
 ) -> Response:
     headers = {"Cache-Control": "no-store", **(headers or {})}
-    return Response(_encode(body) + b"\n", status, headers, media_type)
+    # All ASCII, so that no text in a job can drive the terminal of someone using curl.
+    return Response(json.dumps(body, separators=(",", ":")) + "\n", status, headers, media_type)
 
 
 def problem(
@@ -61,7 +52,7 @@ def problem(
         "errors": [{"field": field, "detail": text} for field, text in errors],
     }
     retry = {"Retry-After": str(_RETRY_SECONDS)} if status in (429, 503) else {}
-    return answer(body, status, {**retry, **(headers or {})}, PROBLEM_JSON)
+    return answer(plain(body), status, {**retry, **(headers or {})}, PROBLEM_JSON)
 
 
 def _about(fault: Mapping[str, Any]) -> str:

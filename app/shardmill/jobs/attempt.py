@@ -1,9 +1,9 @@
 """One daemon's turn at one job, from its claim to the record of how it ended."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from shardmill.jobs.leases import MOST_CRASHES, Leases
@@ -16,6 +16,8 @@ from shardmill.jobs.submission import load_request
 from shardmill_workers.engines.base import Engine
 from shardmill_workers.errors import ShardmillError
 from shardmill_workers.pipeline import runner
+from shardmill_workers.pipeline.control import JobControl
+from shardmill_workers.retrying import retried
 
 T = TypeVar("T")
 
@@ -36,7 +38,7 @@ class Attempt:
         self.began = self.renewed = time.monotonic()
         self._leases = leases
         self._engine = MeteredEngine(engine)
-        self._control = runner.JobControl(
+        self._control = JobControl(
             id=claim["id"], priority=claim["priority"], roots=roots, is_owner=self._is_owner
         )
         self._control.attempt = claim["attempts"]
@@ -99,10 +101,10 @@ class Attempt:
         ending = await self._work_to_an_end()
         columns = self._columns()
         if ending is None:
-            if await self._insist(lambda: self._leases.release(self.claim, **columns)):
+            if await _insist(lambda: self._leases.release(self.claim, **columns)):
                 log.info("back in the queue, to be resumed")
                 return None
-        elif await self._insist(lambda: self._leases.finish(self.claim, **columns, **ending)):
+        elif await _insist(lambda: self._leases.finish(self.claim, **columns, **ending)):
             return {**self.record(), **ending}
         log.warning("the lease was lost; another daemon has taken the job over")
         return None
@@ -169,20 +171,19 @@ class Attempt:
 
     async def _confirm(self, **columns: Any) -> bool:
         """Renew the lease, waiting for a database that is away until the job is suspended."""
-        while True:
-            with suppress(StoreUnavailableError):
-                if await asyncio.shield(self._leases.renew(self.claim, **columns)) is not None:
-                    return True
-                break
-            if self._control.keep_partial:
-                break
-            await asyncio.sleep(_DATABASE_RETRY_SECONDS)
-        self._control.keep_partial = True  # what is there now belongs to the next owner
-        return False
 
-    @staticmethod
-    async def _insist(write: Callable[[], Awaitable[T]]) -> T:
-        while True:
-            with suppress(StoreUnavailableError):
-                return await write()
-            await asyncio.sleep(_DATABASE_RETRY_SECONDS)
+        async def renew() -> bool:
+            try:
+                return await asyncio.shield(self._leases.renew(self.claim, **columns)) is not None
+            except StoreUnavailableError:
+                if self._control.keep_partial:
+                    return False
+                raise
+
+        if not (is_ours := await _insist(renew)):
+            self._control.keep_partial = True  # what is there now belongs to the next owner
+        return is_ours
+
+
+async def _insist(write: Callable[[], Awaitable[T]]) -> T:
+    return await retried(write, math.inf, StoreUnavailableError, _DATABASE_RETRY_SECONDS)

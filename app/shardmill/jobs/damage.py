@@ -9,6 +9,7 @@ from shardmill.jobs.models import State
 from shardmill.jobs.record import Record, new_record
 
 _UNREADABLE = object()
+_Name = Annotated[str, msgspec.Meta(pattern="^[ -~]*$")]
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 
 
@@ -46,6 +47,9 @@ class _Sample(TypedDict):
 
 
 class _Columns(TypedDict, total=False):
+    id: _Name
+    kind: _Name
+    parent: _Name | None
     state: State
     request: _Request
     labels: dict[str, str]
@@ -61,14 +65,11 @@ class _Columns(TypedDict, total=False):
     finished_at: _Time | None
 
 
-def decode(text: str) -> Any:
+def decode(text: str | bytes) -> Any:
     """A JSON column's value. `salvaged` replaces one that could not be read."""
     try:
-        try:
-            return msgspec.json.decode(text)
-        except msgspec.DecodeError:  # it takes no lone surrogate, which a file name may hold
-            return json.loads(text)
-    except (ValueError, TypeError):
+        return json.loads(text) if text.isascii() else _UNREADABLE  # all that we store is ASCII
+    except (ValueError, AttributeError):
         return _UNREADABLE
 
 
@@ -86,7 +87,7 @@ def salvaged(record: Record) -> Record:
     if _is_sound(checked):
         return record
     damaged = [name for name, value in checked.items() if not _is_sound({name: value})]
-    blanks = new_record(None, {"kind": record.get("kind")}, 0)
+    blanks = new_record("unknown", {"kind": "unknown"}, 0)
     blanks |= {"state": "failed", "created_at": 0.0}
     record = {**record, **{name: blanks[name] for name in damaged}, "damaged": damaged}
     warning = f"this job's stored record is damaged, and has lost its {', '.join(damaged)}"

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import sqlalchemy as sa
 from alembic import command
@@ -16,13 +16,14 @@ from alembic.script import ScriptDirectory
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
 from shardmill.jobs.damage import decode, salvaged
+from shardmill.jobs.page_cache import PageCache
 from shardmill.jobs.record import Record
 from shardmill.jobs.refusals import StoreUnavailableError
 from shardmill.jobs.secrets import redact
 from shardmill_workers.errors import ShardmillError
 
 _DATABASE_ERRORS = (sa.exc.DBAPIError, sa.exc.TimeoutError, sqlite3.Error, OSError)
-READERS = 8  # so that reads which wait for a busy disk do not hold up the others
+READERS = 32  # so that reads which wait for a busy disk do not hold up the others
 EVERY_ENGINE: dict[str, Any] = {
     "isolation_level": "AUTOCOMMIT",
     "json_deserializer": decode,
@@ -43,6 +44,13 @@ async def first(connection: AsyncConnection, statement: sa.Executable) -> Record
     return None if row is None else salvaged(dict(row))
 
 
+class Reader(NamedTuple):
+    """Reads a local SQLite file beside its writer."""
+
+    engine: sa.Engine
+    cache: PageCache
+
+
 class Database:
     """Outside `exclusive` each statement commits alone, so a stalled daemon holds no row."""
 
@@ -50,7 +58,7 @@ class Database:
         self,
         engine: AsyncEngine,
         name: str,
-        reader: sa.Engine | None = None,
+        reader: Reader | None = None,
         is_in_place: Callable[[], bool] = lambda: True,
     ) -> None:
         self._engine = engine
@@ -91,9 +99,10 @@ class Database:
 
     async def __aexit__(self, *error: object) -> None:
         self._reader_threads.shutdown(cancel_futures=True)
-        if self._reader is not None:
-            self._reader.dispose()
         await self._engine.dispose()
+        if self._reader is not None:
+            self._reader.engine.dispose()
+            self._reader.cache.close()
 
     async def fetch(self, query: sa.Executable, **parameters: Any) -> list[Record]:
         """With a `reader` this takes one hop to a thread, where aiosqlite takes seven."""
@@ -103,8 +112,8 @@ class Database:
             names = list(result.keys())
             return [dict(zip(names, row, strict=True)) for row in result.all()]
 
-        def connect_and_run(reader: sa.Engine) -> list[Record]:
-            with reader.connect() as connection:
+        def connect_and_run(reader: Reader) -> list[Record]:
+            with reader.cache.refilling(), reader.engine.connect() as connection:
                 return run(connection)
 
         # The writer still has a deleted file open, so the jobs in it can be followed to their end.

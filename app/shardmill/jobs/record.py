@@ -10,9 +10,9 @@ from typing import Any
 
 from shardmill.client.errors import APIError, DaemonUnreachableError
 from shardmill_workers import errors
+from shardmill_workers.pipeline.control import JobControl
 from shardmill_workers.pipeline.progress import Progress
 from shardmill_workers.pipeline.request import JobRequest
-from shardmill_workers.pipeline.runner import JobControl
 
 Record = dict[str, Any]
 """A job as the store's columns hold it."""
@@ -167,6 +167,7 @@ def summary(record: Mapping[str, Any]) -> dict[str, Any]:
     job = {name: record[name] for name in SUMMARY_COLUMNS}
     for name in _TIMES:
         job[name] = _timestamp(job[name])
+    job["request"] = plain(job["request"])
     job["seconds_running"] = round(job["seconds_running"], 3)
     if job["state"] != "running":
         job["progress"] = {**job["progress"], "rate": 0.0, "eta_seconds": None}

@@ -11,7 +11,8 @@ import aiosqlite
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from shardmill.jobs.database import EVERY_ENGINE, READERS, Database
+from shardmill.jobs.database import EVERY_ENGINE, READERS, Database, Reader
+from shardmill.jobs.page_cache import PageCache
 from shardmill.jobs.state_folder import SqliteFile
 from shardmill_workers.errors import ShardmillError
 
@@ -63,6 +64,7 @@ def sqlite_database(file: SqliteFile) -> Database:
             cursor.execute("PRAGMA locking_mode = EXCLUSIVE")
         cursor.execute(f"PRAGMA journal_mode = {'WAL' if file.wal else 'DELETE'}")
         cursor.execute("PRAGMA synchronous = FULL")
+        cursor.execute(f"PRAGMA journal_size_limit = {64 << 20}")  # a migration fills the log
         cursor.close()
 
     if not file.wal:  # a reader and the writer would shut each other out
@@ -72,6 +74,7 @@ def sqlite_database(file: SqliteFile) -> Database:
         creator=partial(connect, sqlite3.connect),
         poolclass=sa.QueuePool,
         pool_size=READERS,
+        pool_use_lifo=True,
         **EVERY_ENGINE,
     )
-    return Database(engine, file.path, reader, is_in_place)
+    return Database(engine, file.path, Reader(reader, PageCache(file.path)), is_in_place)

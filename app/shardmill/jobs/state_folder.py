@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import re
 import threading
 import time
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from pathlib import Path
 from shardmill_workers.errors import ShardmillError, UsageError
 from shardmill_workers.pipeline.areas import is_area_name
 from shardmill_workers.storage import locations
+from shardmill_workers.storage.mounts import mounts
 from shardmill_workers.storage.os_errors import explained
 
 # WAL needs shared memory that network file systems lack, so it is used only on known local ones.
@@ -48,17 +48,15 @@ def state_files(folder: str) -> list[str]:
     return [os.path.join(folder, name) for name in names]
 
 
-def is_on_local_disk(path: str, mounts: str = "/proc/self/mounts") -> bool:
-    try:
-        lines = os.fsdecode(Path(mounts).read_bytes()).split("\n")
-    except OSError:
-        return False
-    deepest, file_system = "", ""
-    for _device, escaped, name, *_options in (line.split(" ") for line in lines if line):
-        point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped)
-        if locations.is_within(path, point) and len(point) >= len(deepest):
-            deepest, file_system = point, name
-    return file_system in _LOCAL_FILE_SYSTEMS
+def _is_on_local_disk(folder: str) -> bool:
+    above = [mount for mount in reversed(mounts()) if locations.is_within(folder, mount.point)]
+    mount = max(above, key=lambda mount: len(mount.point), default=None)
+    if mount and mount.bucket_driver:
+        raise UsageError(
+            f"{folder} is in a bucket, mounted by {mount.bucket_driver}, where a database would "
+            "lose jobs; choose a --state-dir on a disk, or PostgreSQL with --database-url"
+        )
+    return mount is not None and mount.kind in _LOCAL_FILE_SYSTEMS
 
 
 @contextmanager
@@ -69,6 +67,7 @@ def hold_state_folder(folder: str) -> Iterator[SqliteFile]:
             f"{folder} has a name that jobs use for their work folders, which they remove; "
             "choose another --state-dir"
         )
+    is_local = _is_on_local_disk(folder)
     lock, database = Path(folder, _LOCK), os.path.join(folder, _DATABASE)
     with explained("write", folder):
         _make_private(folder)
@@ -82,7 +81,7 @@ def hold_state_folder(folder: str) -> Iterator[SqliteFile]:
                 raise _in_use(folder) from None
             has_locks = False
         if has_locks:
-            yield SqliteFile(database, wal=is_on_local_disk(folder), has_locks=True)
+            yield SqliteFile(database, wal=is_local, has_locks=True)
         else:
             with _pulsing(lock):
                 yield SqliteFile(database, wal=False, has_locks=False)
