@@ -1,5 +1,6 @@
 """`shardmill convert`."""
 
+import shlex
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +14,8 @@ from shardmill_workers.errors import name_some
 from shardmill_workers.sizes import format_size
 
 _ZERO = "To resume"
-_WEIGHTS = "With --format safetensors or torch"
+_WEIGHTS = "With --format hf, safetensors or torch"
+_MEGATRON = "With --format megatron; by default the source's"
 
 
 def _flag(name: str, description: str, panel: str | None = None) -> Any:
@@ -34,6 +36,8 @@ def _summary(result: dict[str, Any]) -> list[str]:
     ]
     if left_out := result.get("left_out"):
         lines.append(f"Not carried over: {name_some(left_out)}.")
+    if flags := result.get("megatron_flags"):
+        lines.append(f"Run Megatron with: {shlex.join(flags)}")
     if batch := result.get("batch"):
         lines.append(
             f"For the global batch of {batch['global']} on {result['dp']} ranks, use a micro-batch "
@@ -83,7 +87,8 @@ def command(
         bool, _flag("--set-latest", "zero: point an existing `latest` at DST.", _ZERO)
     ] = False,
     dtype: Annotated[
-        WeightType | None, typer.Option(help="Default: fp32.", rich_help_panel=_WEIGHTS)
+        WeightType | None,
+        typer.Option(help="Default: fp32; for hf, the model's.", rich_help_panel=_WEIGHTS),
     ] = None,
     max_shard_size: Annotated[
         str | None, _value("SIZE", "The largest file. Default: 5GB.", _WEIGHTS)
@@ -94,6 +99,16 @@ def command(
     strip_prefix: Annotated[
         str | None, _value("TEXT", "Cut this from the start of names. Also for dcp.", _WEIGHTS)
     ] = None,
+    merge_lora: Annotated[
+        bool, _flag("--merge-lora", "Add a LoRA adapter into its base model.", _WEIGHTS)
+    ] = False,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME_OR_FOLDER", help="The config and tokenizer, if SRC has none."),
+    ] = None,
+    lr: Annotated[float | None, _value("RATE", "The new run's --lr.", _MEGATRON)] = None,
+    min_lr: Annotated[float | None, _value("RATE", "Its --min-lr.", _MEGATRON)] = None,
+    ep: Annotated[int | None, _value("N", "Its expert-parallel size.", _MEGATRON)] = None,
 ) -> ConvertRequest:
     """Convert a checkpoint: to resume on other GPUs or in another framework, or to publish it."""
     return ConvertRequest(**locals())

@@ -9,11 +9,11 @@ from shardmill_workers.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from shardmill_workers.pipeline.request import DRY_RUN, JobRequest, option
 from shardmill_workers.sizes import parse_size
 
-Format = Literal["universal", "zero", "dcp", "verl", "safetensors", "torch"]
+Format = Literal["universal", "zero", "dcp", "verl", "megatron", "hf", "safetensors", "torch"]
 WeightType = Literal["fp32", "bf16", "fp16"]
 
 MOST_RANKS = 65_536
-WEIGHT_FORMATS = ("safetensors", "torch")
+WEIGHT_FORMATS = ("hf", "safetensors", "torch")
 _JOBS = "shardmill_workers.checkpoint.jobs"
 _WEIGHT_TYPES = {"fp32": FLOAT32, "bf16": BFLOAT16, "fp16": FLOAT16}
 _PURPOSES = {
@@ -21,6 +21,8 @@ _PURPOSES = {
     "zero": "Resume in DeepSpeed on `dp` ranks, with an unchanged script.",
     "dcp": "Resume under FSDP, on any number of ranks.",
     "verl": "Resume in verl on `dp` ranks.",
+    "megatron": "Resume or fine-tune in Megatron, at any parallel size.",
+    "hf": "Publish: the folder that `save_pretrained` would write.",
     "safetensors": "The weights alone, under the checkpoint's own names.",
     "torch": "The same, as `pytorch_model.bin`.",
 }
@@ -35,7 +37,12 @@ _FORMATS_OF_OPTION = {
     "dtype": WEIGHT_FORMATS,
     "max_shard_size": WEIGHT_FORMATS,
     "trainable_only": WEIGHT_FORMATS,
-    "strip_prefix": (*WEIGHT_FORMATS, "dcp"),
+    "merge_lora": WEIGHT_FORMATS,
+    "strip_prefix": (*WEIGHT_FORMATS, "dcp", "megatron"),
+    "bundle": (*WEIGHT_FORMATS, "universal", "zero", "dcp", "verl"),
+    "lr": ("megatron",),
+    "min_lr": ("megatron",),
+    "ep": ("megatron",),
 }
 
 
@@ -66,6 +73,7 @@ class ConvertRequest(CheckpointRequest):
     """Convert a training checkpoint."""
 
     location_fields: ClassVar[tuple[str, ...]] = ("source", "destination", "tp_patterns")
+    hub_fields: ClassVar[tuple[str, ...]] = ("model",)
     planner: ClassVar[str] = f"{_JOBS}.convert:plan_conversion"
     planner_modules: ClassVar[tuple[str, ...]] = (f"{_JOBS}.convert",)
     is_drop_in: ClassVar[bool] = False
@@ -93,6 +101,14 @@ class ConvertRequest(CheckpointRequest):
         "trainable_only", "Leave out frozen weights; a LoRA run gives an adapter.", False
     )
     strip_prefix: str | None = _of_some_formats("strip_prefix", "Cut this from the names.", None)
+    merge_lora: bool = _of_some_formats("merge_lora", "Add a LoRA adapter into its base.", False)
+    model: str | None = option(
+        "A model's folder or name on the hub, for the config and tokenizer if the source has none.",
+        None,
+    )
+    lr: float | None = _of_some_formats("lr", "The new run's --lr, if not the source's.", None)
+    min_lr: float | None = _of_some_formats("min_lr", "Its --min-lr, if not the source's.", None)
+    ep: int | None = _of_some_formats("ep", "Its expert-parallel size, if not the source's.", None)
     bare: bool = _of_some_formats(
         "bare", "Write the flat tensors that old stage-3 loaders need.", False
     )
@@ -102,7 +118,9 @@ class ConvertRequest(CheckpointRequest):
     set_latest: bool = _of_some_formats(
         "set_latest", "Point an existing `latest` at the output.", False
     )
-    bundle: bool = option("Bring the framework's own files along, in its folder layout.", False)
+    bundle: bool = _of_some_formats(
+        "bundle", "Bring the framework's own files along, in its folder layout.", False
+    )
     if_needed: bool = option("Succeed at once if the source fits or the output exists.", False)
     overwrite: bool = option("Replace an earlier output in the destination.", False)
     dry_run: bool = option(DRY_RUN, False)
@@ -123,8 +141,14 @@ class ConvertRequest(CheckpointRequest):
             raise UsageError(
                 f"--format {self.format} needs --dp, the number of data-parallel ranks", "dp"
             )
-        if self.dp is not None and not 1 <= self.dp <= MOST_RANKS:
-            raise UsageError(f"--dp must be between 1 and {MOST_RANKS:,}", "dp")
+        for field, count in (("dp", self.dp), ("ep", self.ep)):
+            if count is not None and not 1 <= count <= MOST_RANKS:
+                raise UsageError(f"--{field} must be between 1 and {MOST_RANKS:,}", field)
+        for field, rate in (("lr", self.lr), ("min_lr", self.min_lr)):
+            if rate is not None and not 0 <= rate < math.inf:
+                raise UsageError(f"--{field.replace('_', '-')} must not be negative", field)
+        if self.merge_lora and self.trainable_only:
+            raise UsageError("--merge-lora gives a whole model, not --trainable-only", "merge_lora")
         if self.stage not in (None, 1, 2, 3):
             raise UsageError("--stage must be 1, 2 or 3", "stage")
         if self.max_shard_size is not None:

@@ -68,6 +68,8 @@ class TrainingState:
     """The state dict of a torch scheduler, as it was pickled."""
     config: dict[str, Any] | None = None
     """The model's Hugging Face config, if it is known."""
+    arguments: dict[str, Any] | None = None
+    """Megatron's settings, which describe the model in place of a config."""
     naming: Naming = "own"
     is_ordered: bool = False
     """Whether each group's parameters come in the order that its optimizer had them."""

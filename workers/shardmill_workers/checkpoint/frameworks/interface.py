@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from shardmill_workers.checkpoint.containers.folder import Folder
+from shardmill_workers.checkpoint.containers.model_files import ModelFiles
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.requests import ConvertRequest
@@ -49,6 +50,8 @@ class Source:
     """The entries of `home` that are the checkpoint itself."""
     facts: dict[str, Any] = field(default_factory=dict)
     """Fields of `inspect`'s result."""
+    model_files: ModelFiles | None = None
+    """Set for the formats that need them: those of `--model`, or else of `model_folder`."""
 
     @property
     def model_folder(self) -> str:

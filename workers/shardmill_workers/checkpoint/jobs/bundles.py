@@ -18,22 +18,6 @@ from shardmill_workers.storage import locations
 _POINTERS = ("latest", "latest_universal", "latest_checkpointed_iteration.txt")
 _SIGNS_OF_A_RUN = (*_POINTERS, TRAINER_STATE, "zero_to_fp32.py", "random_states_*.pkl", "data.pt")
 _LEFT_BEHIND = (*_POINTERS, RECORD_FILE, ".*")
-_MODEL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "*processor_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "*.tiktoken",
-    "configuration_*.py",
-    "modeling_*.py",
-    "tokenization_*.py",
-)
 
 
 def _copy(
@@ -48,12 +32,12 @@ def _copy(
 
 async def complete_bundle(files: OutputFiles, source: Source, reader: Reader) -> None:
     await require_whole_run(source.home)
-    if files.bundle == "model":
-        folder = await Folder.read(source.model_folder)
-        _copy(files, folder, lambda name: matches(name, _MODEL_FILES), reader)
-        if not files.result.get("adapter") and "config.json" not in folder.files:
+    if files.bundle == "model" and (model := source.model_files):
+        for name, content in model.contents(reader).items():
+            files.add_side_file(name, content)
+        if not files.result.get("adapter") and model.config is None:
             files.warnings.append(
-                f"--bundle found no config.json in {folder.location}; from_pretrained needs one"
+                f"--bundle found no config.json in {model.origin}; from_pretrained needs one"
             )
         return
     home = await Folder.read(source.home)

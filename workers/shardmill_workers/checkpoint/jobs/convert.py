@@ -45,11 +45,11 @@ class _Conversion(Plan):
         if damaged:
             problems = name_some(f"{file} is damaged: {why}" for file, why in damaged.items())
             raise DamagedFileError(f"{problems}; copy it again, or use an earlier checkpoint")
-        problems = [explain_note(_OVERFLOW if k == OVERFLOW else k, list(notes[k])) for k in notes]
+        found = [explain_note(_OVERFLOW if k == OVERFLOW else k, list(notes[k])) for k in notes]
         # Masks hold huge values on purpose.
         if notes.keys() - {OVERFLOW} or not self.buffers.issuperset(notes.get(OVERFLOW, ())):
-            raise UnsupportedError("\n".join(problems))
-        for problem in problems:
+            raise UnsupportedError("\n".join(found))
+        for problem in found:
             run.warn(problem)
         return self.result
 
@@ -80,7 +80,8 @@ async def plan_conversion(request: ConvertRequest) -> Plan:
         files.add_marker(RECORD_FILE, provenance.record_bytes(origin, files.outputs, files.result))
     traits = storage.traits(source.folder.location), storage.traits(request.destination)
     transfer = Transfer.plan(files.outputs, reader.sources, *traits)
-    result |= {"folder": request.destination, "converted": True, "left_out": source.state.left_out}
+    left_out = files.holds.left_out if files.holds else []
+    result |= {"folder": request.destination, "converted": True, "left_out": left_out}
     return _Conversion(
         destination=Destination(
             request.destination,

@@ -3,8 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
+from shardmill_workers.checkpoint.architectures.model import model_of
 from shardmill_workers.checkpoint.architectures.prefixes import without_prefix
+from shardmill_workers.checkpoint.architectures.translation import (
+    as_saved_model,
+    from_saved,
+    to_saved,
+)
 from shardmill_workers.checkpoint.containers.folder import blame_file
+from shardmill_workers.checkpoint.containers.model_files import find_model_files, read_model_files
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
@@ -25,19 +32,56 @@ def wanted_for(request: ConvertRequest, patterns: dict[str, Any] | None) -> Want
     )
 
 
-def _translated(state: TrainingState, request: ConvertRequest) -> TrainingState:
+def _needs_model(source: Source, request: ConvertRequest) -> bool:
+    if request.format in ("safetensors", "torch"):
+        return bool(request.bundle or request.merge_lora or request.model)
+    is_native = "stage" in source.facts and request.format in ("universal", "zero")
+    return not is_native
+
+
+async def _with_model(source: Source, request: ConvertRequest) -> Source:
+    if request.model:
+        files = await find_model_files(request.model)
+    else:
+        files = await read_model_files(source.model_folder)
+    return replace(source, state=replace(source.state, config=files.config), model_files=files)
+
+
+def _as_live_model(source: Source, request: ConvertRequest) -> TrainingState:
+    """DeepSpeed, FSDP and verl train a transformers model, under the names it has in memory."""
+    state = source.state
+    is_exported = source.facts["layout"] == "folder"
+    if state.naming == "megatron" or (state.naming == "titan" and request.model):
+        state, model = as_saved_model(state)
+    elif is_exported and (known := model_of(state.config)):
+        state, model = to_saved(state, known), known
+    else:
+        return state
+    return from_saved(state, model, "live")
+
+
+async def _translated(source: Source, request: ConvertRequest) -> Source:
+    state = source.state
     if state.no_tensors and request.format != "zero":
         raise UnsupportedError(state.no_tensors)
     if state.no_untrained and not request.trainable_only:
         raise UnsupportedError(state.no_untrained)
+    if not _needs_model(source, request):
+        return source
+    source = await _with_model(source, request)
+    if request.format in WEIGHT_FORMATS:
+        return source
+    source = replace(source, state=without_prefix(source.state, request.strip_prefix))
     return (
-        state if request.format in WEIGHT_FORMATS else without_prefix(state, request.strip_prefix)
+        source
+        if request.format == "megatron"
+        else replace(source, state=_as_live_model(source, request))
     )
 
 
 async def produce(source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
     with blame_file(source.folder.title):
-        source = replace(source, state=_translated(source.state, request))
+        source = await _translated(source, request)
         files = await writer_of(request.format).write(source, request, reader)
     files.holds = files.holds or source.state
     if files.bundle:

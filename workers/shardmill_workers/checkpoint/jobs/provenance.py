@@ -29,7 +29,7 @@ _OPTIONS = (
     "strip_prefix",
     "bare",
     "bundle",
-    "model_key",
+    *("model_key", "model", "merge_lora", "lr", "min_lr", "ep"),
 )
 
 
@@ -46,7 +46,11 @@ def origin(
     for content in (c for output in side_files for c in output.contents()):
         if isinstance(content, Stored) and content.size > MOST_COMPARED_BYTES:
             digest.update(content.entry.file.version.encode())
-    options = {name: value for name in _OPTIONS if (value := getattr(request, name))}
+    options = {
+        name: value
+        for name in _OPTIONS
+        if (value := getattr(request, name)) or type(value) is float
+    }
     return {"source": digest.hexdigest(), "options": options, "tp_patterns": patterns}
 
 

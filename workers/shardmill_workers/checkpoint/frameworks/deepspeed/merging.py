@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from shardmill_workers.checkpoint.architectures.megatron_names import are_megatron_deepspeeds
 from shardmill_workers.checkpoint.containers.folder import blame_file
 from shardmill_workers.checkpoint.frameworks.deepspeed.description import Checkpoint, Shard, step_of
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading.experts import join_experts
@@ -22,7 +23,7 @@ from shardmill_workers.checkpoint.tensor.sampling import SAMPLE_BYTES
 from shardmill_workers.errors import ShardmillError, UnsupportedError, name_some
 from shardmill_workers.formats.dtypes import DType
 from shardmill_workers.formats.floats import decode
-from shardmill_workers.formats.inert import same
+from shardmill_workers.formats.inert import Instance, same
 from shardmill_workers.transfer.fetching import peek
 
 _MOST_DRIFT = 0.02
@@ -159,8 +160,12 @@ async def training_state(
         except UnsupportedError as error:
             state = replace(_unmerged(checkpoint), no_tensors=str(error))
     samples = checkpoint.metadata.get("global_samples")
+    arguments = checkpoint.metadata.get("args")
+    is_megatrons = are_megatron_deepspeeds([parameter.name for parameter in state.parameters])
     return replace(
         state,
+        naming="megatron" if is_megatrons else "own",
+        arguments=arguments.attributes if isinstance(arguments, Instance) else None,
         step=checkpoint.step,
         samples=samples if type(samples) is int else None,
         is_ordered=not checkpoint.is_pipeline and checkpoint.ep == 1,

@@ -159,7 +159,7 @@ async def write_weights(source: Source, request: ConvertRequest, reader: Reader)
     product.result = {"tensors": len(export.tensors), "adapter": adapter is not None}
     product.result["weight_bytes"] = sum(t.content.size for t in export.tensors.values())
     product.warnings = list(_warnings(model, request, adapter is not None))
-    product.holds = weights_only(export.tensors, export.aliases)
+    product.holds = replace(weights_only(export.tensors, export.aliases), left_out=model.left_out)
     if adapter:
         await _add_adapter_config(product, source, reader)
     return product
