@@ -123,7 +123,10 @@ def packed(out: Path) -> None:
         Contender(source.name, preprocess([source], out, GPT2), check, [out])
         for source in (plain, *write_packed(plain))
     ]
-    report("One file, GPT-2", compare(contenders), baseline=plain.name)
+    results = compare(contenders)
+    report("One file, GPT-2", results, baseline=plain.name)
+    ratios = results[f"{plain.name}.gz"].ratios_to(results[plain.name])
+    print(f"gzip: {spread(ratios)} times as long as the plain file; the target is at most 1.15.\n")
 
 
 def memory(out: Path) -> None:

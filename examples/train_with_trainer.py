@@ -10,11 +10,12 @@
 import argparse
 import os
 
-os.environ.update(DS_ACCELERATOR="cpu")
+os.environ.update(DS_ACCELERATOR="cpu", ACCELERATE_USE_DEEPSPEED="true")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 import deepspeed
 import torch
+from accelerate import PartialState
 from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
 
 from shardmill.loader.trainer import Tokens, TokenTrainer
@@ -25,6 +26,8 @@ SEQ_LEN, GLOBAL_BATCH, MICRO_BATCH = 32, 12, 2
 def make_trainer(prefix: str, run: str, vocab_size: int, steps: int) -> TokenTrainer:
     # Use gloo alone, without compiling DeepSpeed's shared-memory collectives.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Without a GPU, Accelerate would choose no backend, and take each rank for the only one.
+    PartialState(backend="gloo")
     arguments = TrainingArguments(
         run,
         deepspeed={
@@ -42,7 +45,7 @@ def make_trainer(prefix: str, run: str, vocab_size: int, steps: int) -> TokenTra
         logging_steps=1,
         learning_rate=1e-2,
         optim="adamw_torch",
-        ddp_backend="gloo",
+        accelerator_config={"use_configured_state": True},
         report_to=[],
         disable_tqdm=True,
     )

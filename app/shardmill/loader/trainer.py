@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
@@ -132,6 +133,12 @@ class TokenTrainer(Trainer):
         if self.get_cp_size() * self.get_sp_size() > 1:
             raise SettingsError("TokenTrainer does not support context or sequence parallelism")
         args = self.args
+        if dist.is_initialized() and dist.get_world_size() != args.world_size:
+            raise SettingsError(
+                f"the Trainer counts {args.world_size} of the {dist.get_world_size()} processes, "
+                "so they would all read the same data. With DeepSpeed on CPU, make a "
+                "PartialState(backend='gloo') first, and set use_configured_state"
+            )
         return tokens.open(
             size,
             micro_batch_size=rows,

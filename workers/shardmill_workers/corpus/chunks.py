@@ -20,10 +20,6 @@ LONG_RECORD = 4 * MIB
 """From this size on, tokenizing a record may take more memory than all else."""
 
 _LENGTH = struct.Struct("<Q")
-_SPOOL_OPTIONS: dict[int, int] = {
-    zstd.CompressionParameter.compression_level: 1,
-    zstd.CompressionParameter.checksum_flag: 1,
-}
 
 
 @dataclass(frozen=True)
@@ -37,11 +33,14 @@ class Chunk:
     """Where each lies, for messages."""
 
 
-def pack_frame(columns: list[Column]) -> tuple[bytes, int]:
+def pack_frame(columns: list[Column], level: int) -> tuple[list[bytes], int]:
     """Return a frame of a spool, and the size of its text."""
     plain = msgspec.msgpack.encode(columns)
-    packed = zstd.compress(plain, options=_SPOOL_OPTIONS)
-    return _LENGTH.pack(len(packed)) + packed, len(plain)
+    setting = zstd.CompressionParameter
+    packed = zstd.compress(
+        plain, options={setting.compression_level: level, setting.checksum_flag: 1}
+    )
+    return [_LENGTH.pack(len(packed)), packed], len(plain)
 
 
 def read_spool(source: Source) -> Iterator[Batch]:

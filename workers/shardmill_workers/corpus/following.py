@@ -108,7 +108,7 @@ async def _wait_for(stem: str, number: int) -> FileInfo | None:
 
 def _encoded_spool(
     settings: TokenizeSettings, spool: FileInfo, bridge: Bridge
-) -> Generator[Tokens, None, None]:
+) -> Generator[list[Tokens], None, None]:
     def selected() -> Generator[Selected, None, None]:
         first = 0
         for batch in read_spool(Source(spool, bridge)):
@@ -123,7 +123,7 @@ def _encoded_spool(
 async def _tokenize(settings: TokenizeSettings, spool: Stored) -> Ahead:
     batches = pull(partial(_encoded_spool, settings, FileInfo(**spool)), settings.engine.thread)
     async with aclosing(batches):
-        tokens = Tokens.joined([batch async for batch in batches], settings)
+        tokens = Tokens.joined([one async for some in batches for one in some], settings)
     location = f"{spool['location']}-{uuid.uuid4().hex}"
     await storage.write_file(location, tokens.pack())
     engine = settings.engine.encoder.engine_name

@@ -87,6 +87,7 @@ class _PreprocessPlan(Plan):
         settings = ScanSettings(
             self.options,
             run.staging,
+            self.size,
             sizing.task_bytes(self.size),
             "skip" if request.skip_bad else "raise",
         )

@@ -26,6 +26,7 @@ from shardmill_workers.storage import ByteRange
 MOST_EXAMPLES = 20
 
 _FRAME_BYTES = MIB
+_COUNTED_BYTES = 16 * MIB
 _SMALL_FILE_BYTES = MIB
 _SMALL_FILES_AT_ONCE = 32
 
@@ -34,6 +35,7 @@ _SMALL_FILES_AT_ONCE = 32
 class ScanSettings:
     options: ReadOptions
     staging: Staging
+    corpus_bytes: int
     chunk_bytes: int
     on_bad: Literal["raise", "stop", "skip"]
     limit: int | None = None
@@ -121,15 +123,15 @@ class _Scan:
 
     def frames(self, bridge: Bridge) -> Generator[Batch, None, None]:
         """Yield the good documents as they are read."""
-        frame_bytes = _FRAME_BYTES
-        if not self._work.pieces[0].is_lines:  # a spool ends only between frames
-            frame_bytes = min(max(self._settings.chunk_bytes // 8, BLOCK_BYTES // 2), frame_bytes)
+        is_spooled, frame_bytes = not self._work.pieces[0].is_lines, _COUNTED_BYTES
+        if is_spooled:  # a spool ends only between frames
+            frame_bytes = min(max(self._settings.chunk_bytes // 8, BLOCK_BYTES // 2), _FRAME_BYTES)
         waiting = Batch.empty(self._settings.options.keys)
         for piece, source in zip(self._work.pieces, _sources(self._work.pieces, bridge)):  # noqa: B905
             for batch in self._good_batches(piece, source):
                 waiting.size += max(batch.size, DOCUMENT_OVERHEAD * batch.documents)
                 for column, more in zip(waiting.columns, batch.columns, strict=True):
-                    column += more
+                    column += more if is_spooled else [""] * len(more)
                 if waiting.size >= frame_bytes:
                     self.bytes_read = bridge.bytes_taken
                     yield waiting
@@ -229,7 +231,7 @@ async def scan_pieces(settings: ScanSettings, work: ScanWork, advance: Advance) 
     while True:
         scan, known = _Scan(settings, work, damaged), len(damaged)
         stem = spool_stem(settings, work, known)
-        async with aclosing(Spooler(stem, settings.chunk_bytes)) as spooler:
+        async with aclosing(Spooler(stem, settings.chunk_bytes, settings.corpus_bytes)) as spooler:
             await _spool(scan, None if work.pieces[0].is_lines else spooler, advance)
             scan.result["spools"] = await spooler.finish()
         if len(damaged) == known or settings.on_bad != "skip":

@@ -9,10 +9,14 @@ from shardmill_workers.concurrency import cancel_and_wait
 from shardmill_workers.corpus.chunks import pack_frame
 from shardmill_workers.corpus.reading.records import Batch
 from shardmill_workers.corpus.scratch import Stored, describe
-from shardmill_workers.sizes import MIB
+from shardmill_workers.sizes import GIB, MIB
+from shardmill_workers.storage import locations
 
 DOCUMENT_OVERHEAD = 16
 
+# Compressing takes longer than all the reading. It pays only where space or a network counts.
+_MOST_BYTES_STORED = 2 * GIB
+_STORING_LEVEL = -1000
 _MOST_PACKING = 4
 _MOST_PACKING_BYTES = 8 * MIB
 
@@ -24,7 +28,7 @@ class Spool(TypedDict):
 
 
 class _Packing(NamedTuple):
-    frame: asyncio.Future[tuple[bytes, int]]
+    frame: asyncio.Future[tuple[list[bytes], int]]
     documents: int
     size: int
 
@@ -35,7 +39,9 @@ class Spooler:
     Use `contextlib.aclosing`.
     """
 
-    def __init__(self, stem: str, file_bytes: int) -> None:
+    def __init__(self, stem: str, file_bytes: int, source_bytes: int) -> None:
+        is_short = source_bytes <= _MOST_BYTES_STORED and not locations.is_url(stem)
+        self._level = _STORING_LEVEL if is_short else 1
         self._stem, self._file_bytes = stem, file_bytes
         self._packing: deque[_Packing] = deque()
         self._writer: storage.Writer | None = None
@@ -47,7 +53,7 @@ class Spooler:
         return f"{self._stem}-{len(self._spools)}"
 
     async def add(self, batch: Batch) -> None:
-        frame = asyncio.ensure_future(asyncio.to_thread(pack_frame, batch.columns))
+        frame = asyncio.ensure_future(asyncio.to_thread(pack_frame, batch.columns, self._level))
         self._packing.append(_Packing(frame, batch.documents, batch.size))
         while (
             len(self._packing) > _MOST_PACKING
@@ -59,7 +65,7 @@ class Spooler:
         frame, documents, _ = self._packing.popleft()
         data, size = await frame
         self._writer = self._writer or storage.create(self._location)
-        await self._writer.write(data)
+        await self._writer.write(*data)
         self._documents += documents
         self._size += size
         if self._size + DOCUMENT_OVERHEAD * self._documents >= self._file_bytes:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -33,6 +34,7 @@ from shardmill_workers.pipeline.plan import Advance
 from shardmill_workers.storage import FileInfo
 
 _LINGER_SECONDS = 10
+_STEP_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -144,32 +146,40 @@ def _select(
 
 
 def encoded(
-    settings: TokenizeSettings, selected: Iterable[Selected], advance: Advance
-) -> Generator[Tokens, None, None]:
-    """Join small batches: an engine is faster while its tables stay in the CPU's cache."""
+    settings: TokenizeSettings, selected: Iterable[Selected], advance: Advance, seed: int = 0
+) -> Generator[list[Tokens], None, None]:
+    """Yield at intervals, since each costs a turn of the event loop, where a cancel is seen."""
     encoder, holdout = settings.engine.encoder, settings.holdout
+    encoder.begin_task(seed)
+    done, due = [], time.monotonic() + _STEP_SECONDS
     for some in sizing.fill(selected, lambda batch: batch.size, encoder.batch_bytes):
         by_batch, places, sizes = zip(*some, strict=True)
         columns = [list(chain.from_iterable(texts)) for texts in zip(*by_batch, strict=True)]
         positions = np.concatenate(places)
-        by_key = encoder.encode(columns, positions, seed=sum(sizes))
+        by_key = encoder.encode(columns, positions)
         sides = np.zeros(len(positions), np.int64)
         if holdout.names:
             sides[:] = list(map(holdout.side_of, zip(*columns, strict=True)))
         advance(sum(sizes), documents=len(positions), tokens=sum(len(s.ids) for s in by_key))
-        yield Tokens(by_key, positions, sides)
+        done.append(Tokens(by_key, positions, sides))
+        if time.monotonic() > due:
+            yield done
+            done, due = [], time.monotonic() + _STEP_SECONDS
+    yield done
 
 
 async def _tokens_of(
     settings: TokenizeSettings, work: Work, advance: Advance
-) -> AsyncGenerator[Tokens, None]:
+) -> AsyncGenerator[list[Tokens], None]:
     order, counts = settings.order, [chunk.documents for chunk in work.chunks]
     places = await order.positions(work.first, sum(counts)) if order else np.arange(sum(counts))
     placed = zip(work.chunks, np.split(places, np.cumsum(counts[:-1], dtype=int)), strict=True)
 
-    def read(some: list[tuple[Chunk, Integers]], bridge: Bridge) -> Generator[Tokens, None, None]:
+    def read(
+        some: list[tuple[Chunk, Integers]], bridge: Bridge
+    ) -> Generator[list[Tokens], None, None]:
         selected = (_select(chunk, own, settings.options, bridge) for chunk, own in some)
-        return encoded(settings, chain.from_iterable(selected), advance)
+        return encoded(settings, chain.from_iterable(selected), advance, work.first)
 
     for stored, group in groupby(placed, lambda pair: work.ahead.get(pair[0].piece.file)):
         some = list(group)
@@ -177,17 +187,17 @@ async def _tokens_of(
             ((chunk, own),) = some
             tokens = Tokens.unpack(await storage.read(FileInfo(**stored)), own)
             advance(chunk.size, documents=len(own), tokens=sum(len(s.ids) for s in tokens.by_key))
-            yield tokens
+            yield [tokens]
         else:
             async with aclosing(pull(partial(read, some), settings.engine.thread)) as batches:
-                async for tokens in batches:
-                    yield tokens
+                async for batch in batches:
+                    yield batch
 
 
 async def tokenize(settings: TokenizeSettings, work: Work, advance: Advance) -> Tokenized:
     try:
         async with aclosing(_tokens_of(settings, work, advance)) as batches:
-            tokens = Tokens.joined([batch async for batch in batches], settings)
+            tokens = Tokens.joined([one async for some in batches for one in some], settings)
     except MemoryError:
         raise ShardmillError(
             f"memory ran out in tokenizing task {name_of(work)}; use fewer --workers"

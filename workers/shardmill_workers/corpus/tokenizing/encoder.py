@@ -14,7 +14,7 @@ from shardmill_workers.corpus.tokenizing.sentences import SentenceModel, Sentenc
 from shardmill_workers.corpus.tokenizing.spec import TokenizerSpec
 from shardmill_workers.formats.indexed import Integers
 
-_PASSAGES = 4
+_CHARACTERS_TO_A_PASSAGE = 1 << 19
 _PASSAGE_CHARACTERS = 256
 
 
@@ -27,31 +27,29 @@ class Encoder:
         self._can_cut = long_texts.can_be_cut(self._reference.tokenizer)
         special, leading = self._reference.special_ids, self._reference.leading
         self._before, self._after = special[:leading], special[leading:]
+        self._chance, self._unchecked = random.Random(0), 0
         self.engine_name = self._engine.name
         self.batch_bytes = (self._reference if sentences else self._engine).batch_bytes
 
-    def encode(self, columns: list[Column], positions: Integers, seed: int) -> list[Sequences]:
+    def encode(self, columns: list[Column], positions: Integers) -> list[Sequences]:
         """A text that gives no token of its own is dropped, whatever start token it would get.
 
         If another key of its record has tokens, it is an empty sequence instead, so that the
         keys' datasets line up. Raises `DisagreementError` if the engines differ on a sample.
         """
-        chance = random.Random(seed)
-        encoded = [self._encode_column(column, positions, chance) for column in columns]
+        encoded = [self._encode_column(column, positions) for column in columns]
         if len(encoded) == 1:
             return encoded
         kept = np.isin(positions, np.concatenate([found.positions for found in encoded]))
         return [found.with_empty_documents(positions[kept]) for found in encoded]
 
-    def _encode_column(
-        self, texts: Column, positions: Integers, chance: random.Random
-    ) -> Sequences:
+    def _encode_column(self, texts: Column, positions: Integers) -> Sequences:
         if self._splitter or list in map(type, texts):
             split = self._splitter.split if self._splitter else lambda text: [text]
             lists = [text if isinstance(text, list) else split(text) for text in texts]
             positions = np.repeat(positions, np.fromiter(map(len, lists), np.int64, len(lists)))
             texts = [sentence for sentences in lists for sentence in sentences]
-        self._check(texts, chance)
+        self._check(texts)
         ids, sizes = self._encode_texts(texts)
         kept = sizes > len(self._reference.special_ids)
         if not kept.all():
@@ -63,13 +61,20 @@ class Encoder:
             sizes = sizes + ends_document
         return Sequences(ids, sizes.astype(np.int32), positions)
 
-    def _check(self, texts: list[str], chance: random.Random) -> None:
+    def begin_task(self, seed: int) -> None:
+        """What is sampled then follows from the task, whichever worker has it."""
+        self._chance, self._unchecked = random.Random(seed), 4 * _CHARACTERS_TO_A_PASSAGE
+
+    def _check(self, texts: list[str]) -> None:
         if self._fast and texts:
+            self._unchecked += sum(map(len, texts))
+            passages, self._unchecked = divmod(self._unchecked, _CHARACTERS_TO_A_PASSAGE)
             sample = []
-            for text in chance.choices(texts, k=_PASSAGES):
-                start = chance.randrange(max(len(text) - _PASSAGE_CHARACTERS, 0) + 1)
+            for text in self._chance.choices(texts, k=passages):
+                start = self._chance.randrange(max(len(text) - _PASSAGE_CHARACTERS, 0) + 1)
                 sample.append(text[start : start + _PASSAGE_CHARACTERS])
-            self._fast.require_agreement(sample)
+            if sample:
+                self._fast.require_agreement(sample)
 
     def _encode_texts(self, texts: list[str]) -> Encoded:
         longest = 2 * long_texts.PIECE_CHARACTERS

@@ -17,12 +17,15 @@ from shardmill_workers.corpus.tokenizing.reference import (
 )
 from shardmill_workers.corpus.tokenizing.spec import decode_fields
 from shardmill_workers.errors import ShardmillError
-from shardmill_workers.sizes import MIB
+from shardmill_workers.sizes import KIB
 
 # The regex engines of fastokens and tokenizers disagree on what a word character is, on whether
 # U+180E is a space, and on whether a long s ends a contraction. Few vocabularies would show it.
 _OTHER_CLASSES = re.compile(rb"\\\\[wWbBhH]|\[:")
-_DISPUTED = ("\u180e", "'\u017f")
+
+
+def _is_disputed(text: str) -> bool:
+    return "\u180e" in text or ("\u017f" in text and "'\u017f" in text)  # one is quicker to seek
 
 
 class DisagreementError(ShardmillError):
@@ -55,7 +58,8 @@ class FastEngine(ABC):
 
 class Fastokens(FastEngine):
     name = "fastokens"
-    batch_bytes = 2 * MIB
+    batch_bytes = 128 * KIB
+    """Little enough for a text to be in the CPU's cache still, from its parsing."""
 
     def __init__(self, reference: Reference) -> None:
         super().__init__(reference)
@@ -76,7 +80,7 @@ class Fastokens(FastEngine):
     def _encode_bare(self, texts: list[str]) -> Encoded:
         return joined(
             (self._encode_slowly if is_disputed else self._encode_fast)(list(alike))
-            for is_disputed, alike in groupby(texts, lambda t: any(c in t for c in _DISPUTED))
+            for is_disputed, alike in groupby(texts, _is_disputed)
         )
 
     def _encode_fast(self, texts: list[str]) -> Encoded:
