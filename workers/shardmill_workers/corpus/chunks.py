@@ -44,16 +44,12 @@ def pack_frame(columns: list[Column], level: int) -> tuple[list[bytes], int]:
 
 
 def read_spool(source: Source) -> Iterator[Batch]:
-    waiting = bytearray()
-    for block in source.blocks(0, source.file.size):
-        waiting += block
-        while len(waiting) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(waiting)[0]
-            if len(waiting) < end:
-                break
-            plain = zstd.decompress(waiting[_LENGTH.size : end])
-            del waiting[:end]
-            yield Batch(msgspec.msgpack.decode(plain), size=len(plain))
+    """A spool is no larger than a task, and one record."""
+    rest = source.read(0, source.file.size)
+    while len(rest) >= _LENGTH.size:
+        end = _LENGTH.size + _LENGTH.unpack_from(rest)[0]
+        plain, rest = zstd.decompress(rest[_LENGTH.size : end]), rest[end:]
+        yield Batch(msgspec.msgpack.decode(plain), size=len(plain))
 
 
 def read_chunk(chunk: Chunk, options: ReadOptions, bridge: Bridge) -> Iterator[Batch]:

@@ -91,8 +91,6 @@ async def _follow(settings: TokenizeSettings, follower: _Follower) -> list[Ahead
             if before and (number - 1) % follower.stride == follower.first:  # now it is whole
                 done.append(await _tokenize(settings, await describe(before.location)))
             before = spool
-    if done:
-        settings.engine.linger()
     return done
 
 

@@ -88,7 +88,7 @@ class _PreprocessPlan(Plan):
             self.options,
             run.staging,
             self.size,
-            sizing.task_bytes(self.size),
+            sizing.tokenizing_bytes(self.size, self.tokenizer.is_bpe),
             "skip" if request.skip_bad else "raise",
         )
         scanner = Scanner(run, self.works, settings)
@@ -198,7 +198,7 @@ async def plan_preprocess(request: PreprocessRequest) -> Plan:
         options=options,
         tokenizer=tokenizer,
         sentences=sentences,
-        works=tuple(await divide(files, options, sizing.task_bytes(size))),
+        works=tuple(await divide(files, options, sizing.tokenizing_bytes(size, tokenizer.is_bpe))),
         files=len(files),
         size=size,
         output=output,

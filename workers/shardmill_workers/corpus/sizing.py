@@ -14,6 +14,11 @@ def task_bytes(total: int) -> int:
     return min(max(isqrt(total * 64 * KIB), 128 * KIB), 32 * MIB)
 
 
+def tokenizing_bytes(total: int, is_bpe: bool) -> int:
+    """BPE's fast engine ends a small task so soon that its files and messages would count."""
+    return max(task_bytes(total), min((total - 32 * MIB) // 16, 32 * MIB) if is_bpe else 0)
+
+
 def bucket_bytes(total: int) -> int:
     """The tokens that one task of a shuffle sorts in memory."""
     return min(max(isqrt(total * MIB), MIB), 32 * MIB)

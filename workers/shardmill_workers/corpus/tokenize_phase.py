@@ -18,8 +18,10 @@ from shardmill_workers.pipeline.plan import Phase, Run, Task
 from shardmill_workers.storage import FileInfo
 
 
-def _tasks(chunks: Sequence[Chunk], ahead: Mapping[FileInfo, Stored]) -> list[Task[Work]]:
-    limit = sizing.task_bytes(sum(chunk.size for chunk in chunks))
+def _tasks(
+    chunks: Sequence[Chunk], settings: TokenizeSettings, ahead: Mapping[FileInfo, Stored]
+) -> list[Task[Work]]:
+    limit = sizing.tokenizing_bytes(sum(chunk.size for chunk in chunks), settings.tokenizer.is_bpe)
     tasks, first = [], 0
     for group in sizing.pack(chunks, lambda chunk: chunk.size, limit):
         files = (chunk.piece.file for chunk in group)
@@ -34,9 +36,11 @@ async def tokenize_chunks(
 ) -> list[Tokenized]:
     try:
         return await run.phase(
-            Phase("tokenize", "bytes", tokenize, settings, _tasks(chunks, ahead))
+            Phase("tokenize", "bytes", tokenize, settings, _tasks(chunks, settings, ahead))
         )
     except DisagreementError as error:
         run.warn(f"{error}, so all was tokenized again without a fast engine")
     settings = replace(settings, fast=False, folder=f"{settings.folder}-again")
-    return await run.phase(Phase("tokenize again", "bytes", tokenize, settings, _tasks(chunks, {})))
+    return await run.phase(
+        Phase("tokenize again", "bytes", tokenize, settings, _tasks(chunks, settings, {}))
+    )

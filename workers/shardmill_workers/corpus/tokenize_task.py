@@ -1,8 +1,8 @@
 """One task of tokenizing: some chunks become a part, or a run, of each dataset."""
 
 import asyncio
-import threading
 import time
+import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, compress, groupby
 from typing import Any, NamedTuple, TypedDict
-from weakref import WeakValueDictionary
 
 import msgspec
 import numpy as np
@@ -25,6 +24,7 @@ from shardmill_workers.corpus.runs import write_run
 from shardmill_workers.corpus.scratch import Stored, write_part
 from shardmill_workers.corpus.sequences import Sequences
 from shardmill_workers.corpus.shuffle import Order
+from shardmill_workers.corpus.tokenizing import lingering
 from shardmill_workers.corpus.tokenizing.encoder import Encoder
 from shardmill_workers.corpus.tokenizing.sentences import SentenceModel
 from shardmill_workers.corpus.tokenizing.spec import TokenizerSpec
@@ -33,7 +33,6 @@ from shardmill_workers.formats.indexed import Integers, as_bytes
 from shardmill_workers.pipeline.plan import Advance
 from shardmill_workers.storage import FileInfo
 
-_LINGER_SECONDS = 10
 _STEP_SECONDS = 0.1
 
 
@@ -49,9 +48,12 @@ class TokenizeSettings:
 
     @cached_property
     def engine(self) -> "_Engine":
-        """Loaded once in each worker, and freed with the phase."""
-        key = self.folder, self.tokenizer.digest, repr((self.tokenizer, self.sentences, self.fast))
-        return _engines.setdefault(key, _Engine(self.tokenizer, self.sentences, self.fast))
+        """Loaded once in each worker. It lingers after the phase, unless a shuffle needs room."""
+        key = repr((self.folder, self.tokenizer, self.sentences, self.fast))
+        engine: _Engine = lingering.take(key) or _Engine(self.tokenizer, self.sentences, self.fast)
+        if self.order is None:
+            weakref.finalize(self, lingering.keep, key, engine).atexit = False
+        return engine
 
 
 class _Engine:
@@ -63,15 +65,6 @@ class _Engine:
     @cached_property
     def encoder(self) -> Encoder:
         return self._make()
-
-    def linger(self) -> None:
-        """Outlive this phase for long enough that the next finds the engine warm."""
-        timer = threading.Timer(_LINGER_SECONDS, id, [self])
-        timer.daemon = True
-        timer.start()
-
-
-_engines: WeakValueDictionary[object, _Engine] = WeakValueDictionary()
 
 
 class Tokens(NamedTuple):

@@ -17,7 +17,7 @@ from shardmill_workers.corpus.tokenizing.reference import (
 )
 from shardmill_workers.corpus.tokenizing.spec import decode_fields
 from shardmill_workers.errors import ShardmillError
-from shardmill_workers.sizes import KIB
+from shardmill_workers.sizes import MIB
 
 # The regex engines of fastokens and tokenizers disagree on what a word character is, on whether
 # U+180E is a space, and on whether a long s ends a contraction. Few vocabularies would show it.
@@ -58,8 +58,7 @@ class FastEngine(ABC):
 
 class Fastokens(FastEngine):
     name = "fastokens"
-    batch_bytes = 128 * KIB
-    """Little enough for a text to be in the CPU's cache still, from its parsing."""
+    batch_bytes = 4 * MIB
 
     def __init__(self, reference: Reference) -> None:
         super().__init__(reference)

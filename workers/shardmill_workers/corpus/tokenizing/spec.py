@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import msgspec
-from tokenizers import Tokenizer, __version__
+from tokenizers import Tokenizer, __version__, models
 
 from shardmill_workers.corpus.request import PreprocessRequest, is_hub_name
 from shardmill_workers.corpus.small_files import parse_json_object
-from shardmill_workers.corpus.tokenizing import files, vocabularies
+from shardmill_workers.corpus.tokenizing import files, lingering, vocabularies
 from shardmill_workers.errors import DamagedFileError, ShardmillError, UnsupportedError
 from shardmill_workers.formats.text import decode_text
 
@@ -37,13 +37,15 @@ class TokenizerSpec:
     """One more than the largest id."""
     special_tokens: bool
     eod_id: int | None
+    is_bpe: bool
 
     @property
     def dtype(self) -> str:
         return "uint16" if self.vocab_size < _NARROW_VOCABULARY else "int32"
 
     def load(self) -> Tokenizer:
-        return _load(self.definition, self.splits_special_tokens)
+        kept: Tokenizer | None = lingering.take((self.digest, self.splits_special_tokens))
+        return kept or _load(self.definition, self.splits_special_tokens)
 
 
 def _load(definition: bytes, splits_special_tokens: bool) -> Tokenizer:
@@ -89,15 +91,18 @@ def _settle(
     eod_id = None
     if request.append_eod:
         eod_id = _end_token(request, name, tokenizer, found, auto.eos_token if auto else None)
+    digest = hashlib.sha256(__version__.encode() + definition).hexdigest()
+    lingering.keep((digest, splits), tokenizer)
     return TokenizerSpec(
         name,
         definition,
         splits,
-        hashlib.sha256(__version__.encode() + definition).hexdigest(),
+        digest,
         _identity(tokenizer, vocabulary),
         largest + 1,
         not request.no_special_tokens,
         eod_id,
+        isinstance(tokenizer.model, models.BPE),
     )
 
 
