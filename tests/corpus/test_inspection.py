@@ -3,38 +3,28 @@
 import asyncio
 import os
 import pickle
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
+from shardmill import InspectRequest, VerifyRequest
 from shardmill.cli.dataset_report import show_inspection, show_verification
 from shardmill.loader import IndexedDataset
 from shardmill_workers.corpus import inspection, shards
 from shardmill_workers.errors import ShardmillError
 from shardmill_workers.formats.indexed import is_dataset
-from shardmill_workers.pipeline.request import JobRequest
 from tests.corpus.samples import texts
 from tests.support import jobs
 from tests.support.datasets import random_sequences, write_dataset, write_sharded
 from tests.support.files import upload
 
 
-@dataclass(frozen=True)
-class Look(JobRequest):
-    planner: object
-    arguments: tuple
-
-    async def plan(self):
-        return await self.planner(*self.arguments)
+def inspect(source, show=0, tokenizer=None):
+    return jobs.run(InspectRequest(source=source, show=show, tokenizer=tokenizer))
 
 
-def inspect(*arguments):
-    return jobs.run(Look(inspection.plan_inspection, arguments))
-
-
-def verify(*arguments):
-    return jobs.run(Look(inspection.plan_verification, arguments))
+def verify(source, tokenizer=None):
+    return jobs.run(VerifyRequest(source=source, tokenizer=tokenizer))
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +77,7 @@ def test_another_tokenizer_than_the_records_decodes_nothing(mill):
         (".idx", 34 + 4 * 50, b"\1", "sequence 50 has 1 tokens"),
         (".idx", 34 + 12 * 80 + 8 * 40, b"\0", "do not rise"),
         (".idx", 34 + 12 * 80 + 8 * 80, b"\x4f", "do not hold all"),
-        (".record.json", 0, b"x", "record.json is damaged"),
+        (".record.json", 0, b"x", "record.json is not whole JSON"),
     ],
 )
 def test_verify_names_the_damage(mill, capsys, suffix, offset, data, problem):

@@ -89,3 +89,15 @@ def test_a_large_compressed_file_is_tokenized_while_it_is_read(mill, monkeypatch
     monkeypatch.setattr(spooling.Spooler, "finish", finish_late)
     mill.run(path, destination=mill.folder / "followed/c", engine=InlineEngine(3), **options)
     assert folder_bytes(mill.folder / "followed") == folder_bytes(mill.folder / "alone")
+
+
+def test_a_difference_between_engines_that_a_follower_saw_counts_for_all(mill, monkeypatch):
+    async def differing(_settings, _follower):
+        return {"ahead": [], "disagreement": "fastokens gave other ids"}
+
+    monkeypatch.setattr(sizing, "task_bytes", lambda _: 500)
+    monkeypatch.setattr(following, "_follow", differing)
+    path = mill.file(gzip.compress(json_lines(texts(300))))
+    result = mill.run(path, tokenizer=saved(mill, trained()), engine=InlineEngine(2))
+    assert result["tokenizer"]["engine"] == "tokenizers"
+    assert "fastokens gave other ids" in result["warnings"][0]

@@ -89,6 +89,8 @@ def test_what_is_ambiguous_is_refused(mill, name, content, reason):
 def test_quotes_may_be_text_and_a_record_may_hold_a_list_of_records(mill):
     path = mill.file(b'id\ttext\n1\t"Hi" he said\n2\t"open\n', "a.tsv")
     assert mill.texts(path, input_format="unquoted-tsv") == ['"Hi" he said', '"open']
+    path = mill.file(b'{"data": [{"body": "a"}, {"text": "b"}]}', "a.json")
+    assert mill.texts(path, skip_bad=True) == ["b"]
     assert mill.texts(mill.file([{"spans": [{"text": "a"}], "text": "a b"}])) == ["a b"]
 
 

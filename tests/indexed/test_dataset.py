@@ -88,12 +88,12 @@ def test_a_manifest_saved_by_an_editor_opens(tmp_path, encoding):
     ("old", "new", "message"),
     [
         ('"version": 1', '"version": 2', "upgrade shardmill"),
-        ('"corpus-00001"', '"../corpus-00001"', "shard 1 of .* needs a name"),
+        ('"corpus-00001"', '"../corpus-00001"', r"damaged.*shards\[1\]\.name"),
         ('"corpus-00001"', '"corpus-00002"', "corpus-00002.bin does not exist"),
         ('"tokens": 6', '"tokens": 7', "corpus-00001.bin has 12 bytes.*cut short"),
-        ('"tokens": 6', '"tokens": "6"', "whole numbers"),
+        ('"tokens": 6', '"tokens": "6"', r"damaged.*shards\[1\]\.tokens"),
         ('"uint16"', '"int16"', "is not the shard"),
-        ('"uint16"', '["uint16"]', "its dtype"),
+        ('"uint16"', '["uint16"]', "damaged.*dtype"),
         ("]", "", "not whole JSON"),
     ],
 )

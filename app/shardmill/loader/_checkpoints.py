@@ -1,6 +1,5 @@
 """The folder of states that a loader saves by itself."""
 
-import asyncio
 import logging
 import os
 import re
@@ -13,6 +12,7 @@ from shardmill.loader._shuffle import digest
 from shardmill.loader._state import STATE, check_state
 from shardmill_workers import storage
 from shardmill_workers.errors import DamagedFileError, StorageError
+from shardmill_workers.retrying import retried
 from shardmill_workers.storage import FileInfo, locations
 from shardmill_workers.storage.os_errors import explained
 
@@ -30,10 +30,8 @@ _log = logging.getLogger("shardmill.loader")
 
 async def find(folder: str, step: int | None) -> tuple[Saved, str, bool] | None:
     """The state at `step` or the newest; its file; and whether that is the folder's last as is."""
-    with suppress(StorageError):  # a quicker rank has just saved where this run starts
-        return await _find(folder, step)
-    await asyncio.sleep(_RETRY_SECONDS)
-    return await _find(folder, step)
+    # A quicker rank may just be replacing a state, as it saves where this run starts.
+    return await retried(lambda: _find(folder, step), _RETRY_SECONDS, StorageError)
 
 
 async def _find(folder: str, step: int | None) -> tuple[Saved, str, bool] | None:

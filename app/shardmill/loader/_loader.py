@@ -27,6 +27,7 @@ from shardmill.loader._state import Position, States
 from shardmill.loader._stream import TokenStream
 from shardmill_workers.sizes import parse_size
 from shardmill_workers.storage import locations
+from shardmill_workers.storage.mounts import refuse_mounted_bucket
 
 _MOST_WORKERS = 256
 _LONGEST_WINDOW = (1 << 27) - 1
@@ -145,6 +146,8 @@ class TokenLoader:
             self._interval = whole_number("checkpoint_interval", checkpoint_interval, 1)
             keep = whole_number("checkpoint_keep", checkpoint_keep, 1)
             folder = locations.normalize(os.fspath(checkpoint_dir), "checkpoint_dir")
+            if not locations.is_url(folder):
+                refuse_mounted_bucket(folder)  # a state appears by a rename
             step = None if resume_step is None else whole_number("resume_step", resume_step, 0)
             self._resume(folder, step)
             if self._share.rank == 0:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shardmill_workers.corpus.reading.bridge import Bridge, Source
+from shardmill_workers.corpus.reading.bridge import Bridge, SourceFile
 from shardmill_workers.corpus.reading.compression import Unpacker, zstd
 from shardmill_workers.corpus.reading.pieces import Piece, open_piece
-from shardmill_workers.corpus.reading.records import Batch, Column, ReadOptions
+from shardmill_workers.corpus.reading.records import Column, ReadOptions, TextBatch
 from shardmill_workers.sizes import MIB
 
 LONG_RECORD = 4 * MIB
@@ -43,18 +43,18 @@ def pack_frame(columns: list[Column], level: int) -> tuple[list[bytes], int]:
     return [_LENGTH.pack(len(packed)), packed], len(plain)
 
 
-def read_spool(source: Source) -> Iterator[Batch]:
+def read_spool(source: SourceFile) -> Iterator[TextBatch]:
     """A spool is no larger than a task, and one record."""
     rest = source.read(0, source.file.size)
     while len(rest) >= _LENGTH.size:
         end = _LENGTH.size + _LENGTH.unpack_from(rest)[0]
         plain, rest = zstd.decompress(rest[_LENGTH.size : end]), rest[end:]
-        yield Batch(msgspec.msgpack.decode(plain), size=len(plain))
+        yield TextBatch(msgspec.msgpack.decode(plain), size=len(plain))
 
 
-def read_chunk(chunk: Chunk, options: ReadOptions, bridge: Bridge) -> Iterator[Batch]:
+def read_chunk(chunk: Chunk, options: ReadOptions, bridge: Bridge) -> Iterator[TextBatch]:
     """The scan has dealt with the batches' bad records. They can hold more than the chunk."""
-    piece, source = chunk.piece, Source(chunk.piece.file, bridge)
+    piece, source = chunk.piece, SourceFile(chunk.piece.file, bridge)
     if piece.is_lines:
         return open_piece(piece, source, options, Unpacker())[1]
     return read_spool(source)

@@ -8,21 +8,21 @@ import asyncio
 import time
 import uuid
 from collections.abc import Generator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from typing import Any, TypedDict
 
 import numpy as np
 
 from shardmill_workers import storage
 from shardmill_workers.corpus.chunks import LONG_RECORD, read_spool
-from shardmill_workers.corpus.reading.bridge import Bridge, Source, pull
+from shardmill_workers.corpus.reading.bridge import Bridge, SourceFile, pull
 from shardmill_workers.corpus.reading.compression import zstd
 from shardmill_workers.corpus.scan_task import ScanSettings, ScanWork, scan_pieces, spool_stem
 from shardmill_workers.corpus.scratch import Stored, describe
 from shardmill_workers.corpus.tokenize_task import Selected, TokenizeSettings, Tokens, encoded
+from shardmill_workers.corpus.tokenizing.fast_engines import DisagreementError
 from shardmill_workers.errors import ShardmillError
 from shardmill_workers.pipeline.plan import Advance, Phase, Run, Task
 from shardmill_workers.storage import FileInfo, locations
@@ -40,6 +40,12 @@ class Ahead(TypedDict):
     engine: str
 
 
+class Followed(TypedDict):
+    ahead: list[Ahead]
+    disagreement: str | None
+    """Why the fast engine must not be trusted, if a sample showed that."""
+
+
 @dataclass(frozen=True)
 class _Follower:
     stem: str
@@ -49,7 +55,7 @@ class _Follower:
 
 async def scan_with_followers(
     run: Run, works: Sequence[ScanWork], scan: ScanSettings, tokenize: TokenizeSettings
-) -> tuple[list[Any], list[Ahead]]:
+) -> tuple[list[Any], list[Followed]]:
     """Return the results of `works`, and what was tokenized meanwhile."""
     tasks: list[Task[Any]] = [Task(work.name, work.size, work) for work in works]
     least = _LEAST_CHUNKS * scan.chunk_bytes
@@ -63,7 +69,7 @@ async def scan_with_followers(
         tasks.append(Task(f"follower {number}", 0, follower))
     stems = {spool_stem(scan, work) for work in large}
     results = await run.phase(Phase("scan", "bytes", _work, (scan, tokenize, stems), tasks))
-    return results[: len(works)], [ahead for some in results[len(works) :] for ahead in some]
+    return results[: len(works)], list(filter(None, results[len(works) :]))
 
 
 async def _work(
@@ -73,24 +79,25 @@ async def _work(
 ) -> Any:
     scan, tokenize, followed = shared
     if not isinstance(work, ScanWork):
-        return await _follow(tokenize, work) if work else []
+        return await _follow(tokenize, work) if work else None
     result = await scan_pieces(scan, work, advance)
     if (stem := spool_stem(scan, work)) in followed:
         await storage.write_file(f"{stem}-read", b"")
     return result
 
 
-async def _follow(settings: TokenizeSettings, follower: _Follower) -> list[Ahead]:
-    done: list[Ahead] = []
-    stem, before = follower.stem, None
-    # A spool of an attempt that was cut off may be anything; its version then matches no chunk.
-    with suppress(ShardmillError, zstd.ZstdError, MemoryError):
-        for number in count():
-            if (spool := await _wait_for(stem, number)) is None:
-                break
+async def _follow(settings: TokenizeSettings, follower: _Follower) -> Followed:
+    done = Followed(ahead=[], disagreement=None)
+    number, before = 0, None
+    try:
+        while spool := await _wait_for(follower.stem, number):
             if before and (number - 1) % follower.stride == follower.first:  # now it is whole
-                done.append(await _tokenize(settings, await describe(before.location)))
-            before = spool
+                done["ahead"].append(await _tokenize(settings, await describe(before.location)))
+            number, before = number + 1, spool
+    except DisagreementError as error:
+        done["disagreement"] = str(error)
+    except (ShardmillError, zstd.ZstdError, MemoryError):
+        pass  # a spool of an attempt that was cut off may be anything, and matches no chunk
     return done
 
 
@@ -109,7 +116,7 @@ def _encoded_spool(
 ) -> Generator[list[Tokens], None, None]:
     def selected() -> Generator[Selected, None, None]:
         first = 0
-        for batch in read_spool(Source(spool, bridge)):
+        for batch in read_spool(SourceFile(spool, bridge)):
             if batch.size > LONG_RECORD:  # if it ends a worker, then in a task that names it
                 raise ShardmillError("left to the next phase")
             yield Selected(batch.columns, np.arange(first, first + batch.documents), batch.size)

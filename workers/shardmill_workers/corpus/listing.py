@@ -3,26 +3,20 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
-from shardmill_workers.errors import StorageError
+from shardmill_workers.errors import StorageError, name_some
 from shardmill_workers.storage import Listing, locations
 
 REQUESTS_AT_ONCE = 32
 
-_MOST_NAMES_SHOWN = 3
 _FILE_NAME = re.compile(
     r".+\.(jsonl?|parquet|arrow|txt|md|[ct]sv|gz|zst|xz|bz2|zip|tar|bin|idx|py|log|png|jpe?g|pdf)",
     re.IGNORECASE | re.DOTALL,
 )
-
-
-def some_of(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES_SHOWN
-    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def is_hidden(relative: str) -> bool:
@@ -32,7 +26,7 @@ def is_hidden(relative: str) -> bool:
 def refuse_broken(links: Iterable[str]) -> None:
     if found := sorted(links):
         raise StorageError(
-            f"a broken link stands where data may be: {some_of(found)}; "
+            f"a broken link stands where data may be: {name_some(found)}; "
             "fetch or mount what it points to, or remove it"
         )
 

@@ -13,12 +13,11 @@ from shardmill_workers.corpus.listing import (
     is_hidden,
     may_be_folder,
     refuse_broken,
-    some_of,
 )
 from shardmill_workers.corpus.output import MOST_SOURCES_RECORDED, SUFFIXES, Output
 from shardmill_workers.corpus.replacing import refuse_last_part
 from shardmill_workers.corpus.request import MergeRequest
-from shardmill_workers.errors import DamagedFileError, StorageError, UnsupportedError
+from shardmill_workers.errors import DamagedFileError, StorageError, UnsupportedError, name_some
 from shardmill_workers.formats.indexed import (
     Pair,
     StoredDataset,
@@ -122,12 +121,12 @@ async def plan_merge(request: MergeRequest) -> Plan:
     await map_bounded(_require_whole, pairs, REQUESTS_AT_ONCE)
     tokenizer, dtype = require_one_tokenizer(datasets), _common_dtype(datasets)
     if not any(pair.sequences for pair in pairs):
-        raise DamagedFileError(f"there is no document in {some_of(request.sources)}")
+        raise DamagedFileError(f"there is no document in {name_some(request.sources)}")
     if request.shard_bytes and dtype not in CODES["megatron"]:
         raise UnsupportedError(f"Megatron has no {dtype}, so leave out --shard-size")
     counts = Counter(pair.index.location for pair in pairs)
     repeated = [location for location, count in counts.items() if count > 1]
-    warning = f"named more than once, and merged each time: {some_of(repeated)}"
+    warning = f"named more than once, and merged each time: {name_some(repeated)}"
     folder, given = locations.parent(request.destination), locations.name(request.destination)
     endings = (end for end in (*SUFFIXES, RECORD_SUFFIX) if given[1:].endswith(end))
     name = given.removesuffix(next(endings, ""))

@@ -7,7 +7,6 @@ from typing import Any
 
 from shardmill_workers.corpus import shuffle, sizing
 from shardmill_workers.corpus.holdout import Holdout
-from shardmill_workers.corpus.listing import some_of
 from shardmill_workers.corpus.output import MOST_SOURCES_RECORDED, Output
 from shardmill_workers.corpus.reading.records import ReadOptions
 from shardmill_workers.corpus.request import PreprocessRequest
@@ -19,10 +18,10 @@ from shardmill_workers.corpus.tokenize_phase import tokenize_chunks
 from shardmill_workers.corpus.tokenize_task import TokenizeSettings
 from shardmill_workers.corpus.tokenizing.sentences import SentenceModel, load_sentence_model
 from shardmill_workers.corpus.tokenizing.spec import TokenizerSpec, load_spec
-from shardmill_workers.errors import ShardmillError, UsageError
+from shardmill_workers.errors import ShardmillError, UsageError, name_some
 from shardmill_workers.formats.indexed.provenance import Provenance, TokenizerRecord
 from shardmill_workers.pipeline.plan import Plan, Run, fingerprint
-from shardmill_workers.storage import FileInfo, locations
+from shardmill_workers.storage import locations
 
 _TOKENIZER_FIELDS = ("tokenizer", "tokenizer_type", "vocab_file", "merge_file")
 _RECORDED_FIELDS = (
@@ -59,8 +58,7 @@ class _PreprocessPlan(Plan):
         if request.shuffle:
             order = await shuffle.draw_order(run, corpus.documents, taken, request.seed or 0)
             settings = replace(settings, order=order)
-        ahead = {FileInfo(**done["spool"]): done["tokens"] for done in corpus.ahead}
-        results = await tokenize_chunks(run, corpus.chunks, settings, ahead)
+        results = await tokenize_chunks(run, corpus.chunks, settings, corpus.followed)
         stored = [list(found) for found in zip(*(r["outputs"] for r in results), strict=True)]
         empty = [sum(counts) for counts in zip(*(r["empty"] for r in results), strict=True)]
         if request.shuffle:
@@ -79,7 +77,9 @@ class _PreprocessPlan(Plan):
                 )
         written = zip(labels, await self.output.write(run, parts), empty, strict=True)
         outputs = [{**label, **dataset, "empty": count} for label, dataset, count in written]
-        engines = {r["engine"] for r in results} - {None} or {a["engine"] for a in corpus.ahead}
+        engines = {r["engine"] for r in results} - {None} or {
+            ahead["engine"] for some in corpus.followed for ahead in some["ahead"]
+        }
         return self._result(corpus, taken, "+".join(sorted(map(str, engines))), outputs)
 
     async def _scan(self, run: Run, tokenize: TokenizeSettings) -> Corpus:
@@ -98,7 +98,7 @@ class _PreprocessPlan(Plan):
             corpus = await scanner.scan_first(request.count)
         if not corpus.documents:
             cause = f"; {corpus.bad:,} bad, as {corpus.examples[0]}" if corpus.bad else ""
-            raise ShardmillError(f"no document was read from {some_of(request.sources)}{cause}")
+            raise ShardmillError(f"no document was read from {name_some(request.sources)}{cause}")
         if corpus.bad:
             run.warn(f"bad records left out: {corpus.bad:,}; the first is {corpus.examples[0]}")
         if corpus.unfinished_files:
@@ -106,7 +106,7 @@ class _PreprocessPlan(Plan):
         if corpus.unchecked:
             run.warn(
                 "reading stopped long before the checksum that would show damage in "
-                f"{some_of(corpus.unchecked)}"
+                f"{name_some(corpus.unchecked)}"
             )
         if corpus.empty_files:
             run.warn(f"files that hold no document: {corpus.empty_files:,}")

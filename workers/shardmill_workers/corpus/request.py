@@ -1,19 +1,14 @@
 """The requests of the corpus jobs."""
 
-import dataclasses
-import os
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from shardmill_workers.corpus.holdout import Holdout
 from shardmill_workers.errors import UsageError
 from shardmill_workers.pipeline.request import DRY_RUN, JobRequest, option
 from shardmill_workers.sizes import parse_size
 from shardmill_workers.storage import locations
-
-if TYPE_CHECKING:
-    from shardmill_workers.pipeline.plan import Plan
 
 InputFormat = Literal["auto", "json", "csv", "unquoted-tsv", "text"]
 TextUnit = Literal["line", "paragraph", "file"]
@@ -38,24 +33,22 @@ _NEEDS = {
     "eod_id": "append_eod",
     "merge_file": "vocab_file",
 }
-_HUB_NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*(?:@[\w./-]+)?", re.ASCII)
 _KEY = re.compile(r"[^/\\\x00-\x1f\x7f\ud800-\udfff]{1,100}")
 _MOST_KEYS = 16
+
+
+def _only_with(field: str) -> dict[str, Any]:
+    return {"json_schema_extra": {"x-only-with": {field: [True]}}}
 
 
 def _flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def is_hub_name(tokenizer: str) -> bool:
-    """Whether a normalized request's tokenizer is on the hub: locations are absolute by then."""
-    return _HUB_NAME.fullmatch(tokenizer) is not None and not tokenizer.lower().endswith(".json")
-
-
 @dataclass(frozen=True, kw_only=True)
 class _DatasetRequest(JobRequest):
     source: str | tuple[str, ...] = option(
-        "Files, folders or globs, in order: paths or s3://, az:// or gs:// URLs.",
+        "Files, folders or globs, in order: paths or s3://, az://, gs:// or hf:// URLs.",
         examples=[["data/corpus.jsonl"]],
     )
     destination: str = option("The prefix of the files to write.", examples=["data/corpus"])
@@ -100,6 +93,8 @@ class PreprocessRequest(_DatasetRequest):
         "vocab_file",
         "merge_file",
     )
+    hub_fields: ClassVar[tuple[str, ...]] = ("tokenizer",)
+    planner: ClassVar[str] = "shardmill_workers.corpus.planner:plan_preprocess"
     planner_modules: ClassVar[tuple[str, ...]] = ("shardmill_workers.corpus.planner",)
 
     kind: Literal["preprocess"] = "preprocess"
@@ -107,6 +102,7 @@ class PreprocessRequest(_DatasetRequest):
         "A Hugging Face name (NAME or NAME@REVISION), a folder or a tokenizer.json.",
         None,
         examples=["openai-community/gpt2"],
+        json_schema_extra={"x-required-with": {"vocab_file": [None]}},
     )
     tokenizer_type: TokenizerType | None = option("Megatron's name for the tokenizer.", None)
     vocab_file: str | None = option("GPT-2's vocab.json, or BERT's vocab.txt.", None)
@@ -126,10 +122,14 @@ class PreprocessRequest(_DatasetRequest):
         examples=["valid=0.01,test=0.01"],
     )
     append_eod: bool = option("End each document with the end token.", False)
-    eod_token: str | None = option("The end token, if not the one in the config.", None)
-    eod_id: int | None = option("The end token, by its id.", None)
+    eod_token: str | None = option(
+        "The end token, if not the one in the config.", None, **_only_with("append_eod")
+    )
+    eod_id: int | None = option("The end token, by its id.", None, **_only_with("append_eod"))
     split_sentences: bool = option("Store each sentence as a sequence.", False)
-    keep_newlines: bool = option("Keep the white space between sentences.", False)
+    keep_newlines: bool = option(
+        "Keep the white space between sentences.", False, **_only_with("split_sentences")
+    )
     lang: str = option("The language of the sentence model.", "english")
     shuffle: bool = option("Write the documents in a random order.", False)
     seed: int | None = option("The seed of the shuffle (0).", None)
@@ -201,30 +201,13 @@ class PreprocessRequest(_DatasetRequest):
                 "tokenizer_type",
             )
 
-    def normalized(self) -> Self:
-        request, name = super().normalized(), self.tokenizer
-        # As in transformers, a folder here comes before a model of the same name on the hub.
-        if name and (not is_hub_name(name) or os.path.exists(name)):
-            return dataclasses.replace(request, tokenizer=locations.normalize(name, "tokenizer"))
-        return request
-
-    def named_locations(self) -> list[tuple[str, str]]:
-        named = super().named_locations()
-        if self.tokenizer and not is_hub_name(self.tokenizer):
-            named.append(("tokenizer", self.tokenizer))
-        return named
-
-    async def plan(self) -> "Plan":
-        from shardmill_workers.corpus.planner import plan_preprocess
-
-        return await plan_preprocess(self)
-
 
 @dataclass(frozen=True, kw_only=True)
 class MergeRequest(_DatasetRequest):
     """Join indexed datasets into one."""
 
     location_fields: ClassVar[tuple[str, ...]] = ("source", "destination")
+    planner: ClassVar[str] = "shardmill_workers.corpus.merge:plan_merge"
 
     kind: Literal["merge"] = "merge"
     source: str | tuple[str, ...] = option(
@@ -234,8 +217,3 @@ class MergeRequest(_DatasetRequest):
     destination: str = option(
         "The dataset to write, without .bin or .idx.", examples=["data/all_text_document"]
     )
-
-    async def plan(self) -> "Plan":
-        from shardmill_workers.corpus.merge import plan_merge
-
-        return await plan_merge(self)

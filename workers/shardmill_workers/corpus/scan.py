@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.corpus.chunks import Chunk
-from shardmill_workers.corpus.following import Ahead, scan_with_followers
+from shardmill_workers.corpus.following import Followed, scan_with_followers
 from shardmill_workers.corpus.listing import REQUESTS_AT_ONCE
 from shardmill_workers.corpus.reading.compression import HEAD_BYTES
 from shardmill_workers.corpus.reading.detection import is_named_json
@@ -77,7 +77,7 @@ class Corpus:
     empty_files: int = 0
     examples: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
-    ahead: list[Ahead] = field(default_factory=list)
+    followed: list[Followed] = field(default_factory=list)
     formats: Counter[str] = field(default_factory=Counter)
 
 
@@ -98,7 +98,7 @@ class Scanner:
             if tokenize is None:
                 results = await self._phase("scan", self._works, self._settings)
             else:
-                results, self._corpus.ahead = await scan_with_followers(
+                results, self._corpus.followed = await scan_with_followers(
                     self._run, self._works, self._settings, tokenize
                 )
         except FaultFoundError as error:

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Literal, TypedDict
 
 from shardmill_workers.corpus.chunks import LONG_RECORD
-from shardmill_workers.corpus.reading.bridge import BLOCK_BYTES, Bridge, Source, pull
+from shardmill_workers.corpus.reading.bridge import BLOCK_BYTES, Bridge, SourceFile, pull
 from shardmill_workers.corpus.reading.compression import Damage, Unpacker
 from shardmill_workers.corpus.reading.pieces import Piece, open_piece
 from shardmill_workers.corpus.reading.records import (
     BadFileError,
     BadRecord,
-    Batch,
     ReadOptions,
+    TextBatch,
     length_of,
 )
 from shardmill_workers.corpus.spooling import DOCUMENT_OVERHEAD, Spool, Spooler
@@ -86,7 +86,7 @@ class FaultFoundError(ShardmillError):
         self.task, self.fault = task, fault
 
 
-def _sources(pieces: tuple[Piece, ...], bridge: Bridge) -> Iterator[Source]:
+def _sources(pieces: tuple[Piece, ...], bridge: Bridge) -> Iterator[SourceFile]:
     """Small files are fetched several at a time, and ahead of their turn."""
     small = [
         ByteRange(piece.file, 0, piece.file.size)
@@ -98,7 +98,7 @@ def _sources(pieces: tuple[Piece, ...], bridge: Bridge) -> Iterator[Source]:
     contents = (content for group in bridge.read_each(groups, 2) for content in group)
     for piece in pieces:
         is_small = piece.format is None and 0 < piece.file.size <= _SMALL_FILE_BYTES
-        yield Source(piece.file, bridge, next(contents) if is_small else None)
+        yield SourceFile(piece.file, bridge, next(contents) if is_small else None)
 
 
 class _Scan:
@@ -121,12 +121,12 @@ class _Scan:
             long_records=[],
         )
 
-    def frames(self, bridge: Bridge) -> Generator[Batch, None, None]:
+    def frames(self, bridge: Bridge) -> Generator[TextBatch, None, None]:
         """Yield the good documents as they are read."""
         is_spooled, frame_bytes = not self._work.pieces[0].is_lines, _COUNTED_BYTES
         if is_spooled:  # a spool ends only between frames
             frame_bytes = min(max(self._settings.chunk_bytes // 8, BLOCK_BYTES // 2), _FRAME_BYTES)
-        waiting = Batch.empty(self._settings.options.keys)
+        waiting = TextBatch([[] for _ in self._settings.options.keys])
         for piece, source in zip(self._work.pieces, _sources(self._work.pieces, bridge)):  # noqa: B905
             for batch in self._good_batches(piece, source):
                 waiting.size += max(batch.size, DOCUMENT_OVERHEAD * batch.documents)
@@ -135,14 +135,14 @@ class _Scan:
                 if waiting.size >= frame_bytes:
                     self.bytes_read = bridge.bytes_taken
                     yield waiting
-                    waiting = Batch.empty(self._settings.options.keys)
+                    waiting = TextBatch([[] for _ in self._settings.options.keys])
             if self._is_over:
                 break
         self.result["formats"] = dict(self._formats)
         self.bytes_read = bridge.bytes_taken
         yield waiting
 
-    def _good_batches(self, piece: Piece, source: Source) -> Iterator[Batch]:
+    def _good_batches(self, piece: Piece, source: SourceFile) -> Iterator[TextBatch]:
         result, unit, location = self.result, "line", piece.file.location
         before = result["documents"], result["bad"]
         unpacker, failure = Unpacker(self._damaged.get(location)), None
@@ -170,7 +170,7 @@ class _Scan:
         if piece.format is None and before == (result["documents"], result["bad"]):
             result["empty_files"] += 1
 
-    def _accept(self, batch: Batch, piece: Piece, unit: str) -> Batch:
+    def _accept(self, batch: TextBatch, piece: Piece, unit: str) -> TextBatch:
         limit, taken = self._settings.limit, batch.documents
         room = taken + 1 if limit is None else limit - self.result["documents"]
         for bad in batch.bad:
@@ -192,7 +192,7 @@ class _Scan:
             own = max(range(taken), key=lambda at: sum(length_of(c[at]) for c in batch.columns))
             self.result["long_records"].append((self.result["documents"] + own, place))
         self.result["documents"] += taken
-        return Batch([column[:taken] for column in batch.columns], size=batch.size)
+        return TextBatch([column[:taken] for column in batch.columns], size=batch.size)
 
     def _reject(self, piece: Piece, unit: str, bad: BadRecord, *, ends_file: bool) -> None:
         fault = Fault(

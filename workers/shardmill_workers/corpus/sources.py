@@ -15,13 +15,12 @@ from shardmill_workers.corpus.listing import (
     expand_glob,
     is_hidden,
     refuse_broken,
-    some_of,
     walk,
 )
 from shardmill_workers.corpus.reading.detection import is_named_records
 from shardmill_workers.corpus.reading.records import ReadOptions
 from shardmill_workers.corpus.small_files import parse_json_object, read_small_file
-from shardmill_workers.errors import DamagedFileError, ShardmillError, StorageError
+from shardmill_workers.errors import DamagedFileError, ShardmillError, StorageError, name_some
 from shardmill_workers.formats.indexed import MANIFEST_SUFFIX
 from shardmill_workers.formats.indexed.provenance import RECORD_SUFFIX
 from shardmill_workers.storage import FileInfo, Listing, locations
@@ -65,18 +64,18 @@ class SourceFinder:
                 f"no folder or glob among the sources has a split {self._split!r}; "
                 "name the files of that split instead of --split"
             )
-        if others := some_of(sorted(self._other_splits)):
+        if others := name_some(sorted(self._other_splits)):
             self.warnings.append(f"not read, as of another split (see --split): {others}")
         named = [locations.name(f.location) for f, *_ in filter(None, found) if f.location in given]
         if self._split is None and splits.are_mixed(named):
-            self.warnings.append(f"training and held-out files are read as one: {some_of(named)}")
+            self.warnings.append(f"training and held-out files are read as one: {name_some(named)}")
         if self._passed_over:
-            self.warnings.append(f"not read, as not data: {some_of(sorted(self._passed_over))}")
-        if twins := some_of(sorted(self._twins)):
+            self.warnings.append(f"not read, as not data: {name_some(sorted(self._passed_over))}")
+        if twins := name_some(sorted(self._twins)):
             self.warnings.append(f"not read, as links to files that are read: {twins}")
         counts = Counter(await asyncio.to_thread(_real_locations, files))
         if repeated := [location for location, count in counts.items() if count > 1]:
-            self.warnings.append(f"named more than once, and read each time: {some_of(repeated)}")
+            self.warnings.append(f"named more than once, and read each time: {name_some(repeated)}")
         return files
 
     async def _expand(self, source: str) -> list[FileInfo]:
@@ -106,7 +105,7 @@ class SourceFinder:
         prose = [file.location for file in data if _PROSE.search(file.location)]
         if has_records and prose and self._options.input_format == "auto":
             raise ShardmillError(
-                f"{source} has records, and also text that may be no data: {some_of(prose)}. "
+                f"{source} has records, and also text that may be no data: {name_some(prose)}. "
                 "Choose with a glob, such as '**/*.jsonl'; to read both kinds, give one for each"
             )
         return data

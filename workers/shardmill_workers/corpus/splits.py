@@ -3,8 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from shardmill_workers.corpus.listing import some_of
-from shardmill_workers.errors import ShardmillError
+from shardmill_workers.errors import ShardmillError, name_some
 from shardmill_workers.storage import FileInfo, locations
 
 EVERY_SPLIT = "all"
@@ -48,7 +47,7 @@ def choose(files: list[FileInfo], folder: str, wanted: str | None) -> list[FileI
         # What no name sets aside is for training.
         chosen = [f for f, own in zip(files, splits, strict=True) if (own or "train") == split]
         if found != {None} and not chosen:
-            raise ShardmillError(f"{folder} has no {wanted} split, but {some_of(names)}")
+            raise ShardmillError(f"{folder} has no {wanted} split, but {name_some(names)}")
         return None if found == {None} else chosen
     held = [name for name, split in zip(names, splits, strict=True) if split not in (None, "train")]
     is_plain = any(says and split != "train" for split, says in zip(splits, plain, strict=True))
@@ -57,6 +56,6 @@ def choose(files: list[FileInfo], folder: str, wanted: str | None) -> list[FileI
     if "train" in found and None not in found:
         return [file for file, split in zip(files, splits, strict=True) if split == "train"]
     raise ShardmillError(
-        f"{folder} seems to hold validation or test data among the rest: {some_of(held)}. "
+        f"{folder} seems to hold validation or test data among the rest: {name_some(held)}. "
         f"Pass --split train to leave that out, or --split {EVERY_SPLIT} to read everything"
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypedDict
 from shardmill_workers import storage
 from shardmill_workers.concurrency import cancel_and_wait
 from shardmill_workers.corpus.chunks import pack_frame
-from shardmill_workers.corpus.reading.records import Batch
+from shardmill_workers.corpus.reading.records import TextBatch
 from shardmill_workers.corpus.scratch import Stored, describe
 from shardmill_workers.sizes import GIB, MIB
 from shardmill_workers.storage import locations
@@ -52,7 +52,7 @@ class Spooler:
     def _location(self) -> str:
         return f"{self._stem}-{len(self._spools)}"
 
-    async def add(self, batch: Batch) -> None:
+    async def add(self, batch: TextBatch) -> None:
         frame = asyncio.ensure_future(asyncio.to_thread(pack_frame, batch.columns, self._level))
         self._packing.append(_Packing(frame, batch.documents, batch.size))
         while (

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from shardmill_workers.corpus import sizing
 from shardmill_workers.corpus.chunks import Chunk
+from shardmill_workers.corpus.following import Followed
 from shardmill_workers.corpus.scratch import Stored
 from shardmill_workers.corpus.tokenize_task import (
     Tokenized,
@@ -32,9 +33,12 @@ def _tasks(
 
 
 async def tokenize_chunks(
-    run: Run, chunks: Sequence[Chunk], settings: TokenizeSettings, ahead: Mapping[FileInfo, Stored]
+    run: Run, chunks: Sequence[Chunk], settings: TokenizeSettings, followed: Sequence[Followed]
 ) -> list[Tokenized]:
+    ahead = {FileInfo(**a["spool"]): a["tokens"] for some in followed for a in some["ahead"]}
     try:
+        if seen := next(filter(None, (some["disagreement"] for some in followed)), None):
+            raise DisagreementError(seen)
         return await run.phase(
             Phase("tokenize", "bytes", tokenize, settings, _tasks(chunks, settings, ahead))
         )

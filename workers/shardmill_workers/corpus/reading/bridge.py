@@ -67,7 +67,7 @@ class Bridge:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     """A file to read, whose `content` may have been fetched already."""
 
     file: FileInfo

@@ -61,10 +61,6 @@ def _is_json(line: bytes) -> bool:
     return True
 
 
-def _is_structured(line: bytes) -> bool:
-    return bool(_LITERAL_LINE.match(line)) or (line.startswith(b"[") and _is_json(line))
-
-
 def _json_layout(lines: list[bytes], key: str) -> Format:
     """Whether values span lines. A bad first record must not change the answer."""
     before_key = lines[0].partition(b'"%b"' % key.encode())[0]
@@ -88,11 +84,14 @@ def _why_not_text(head: bytes, lines: list[bytes], name: str) -> str | None:
         return f"it is named .{match[1]}, and is neither JSON, Parquet nor Arrow; convert it"
     if head.startswith(b"WARC/"):
         return "it is a WARC archive, with headers and markup; extract its text"
-    if _MARKUP.match(head) or re.search(r"(?i)\.(html?|xml)(\.|$)", name):
+    if _MARKUP.match(head) or re.search(rf"(?i)\.(html?|xml){_COMPRESSED}$", name):
         return "it is HTML or XML; extract the text from its markup"
-    if 2 * sum(map(_is_structured, lines)) > len(lines):
+    literals = (
+        _LITERAL_LINE.match(line) or (line[:1] == b"[" and _is_json(line)) for line in lines
+    )
+    if 2 * sum(map(bool, literals)) > len(lines):
         return "its lines are lists or Python dicts, not JSON objects; convert it"
-    if all(map(_URL_LINE.match, lines[:-1] or lines)):
+    if all(map(_URL_LINE.match, lines[:100])):
         return "it is a list of URLs, not of documents; leave it out"
     return None
 

@@ -121,10 +121,11 @@ def _first_object(cursor: _Cursor, keys: Sequence[str]) -> Records:
             continue
         values = _listed(cursor)
         first = list(islice(values, 1))
-        is_text = any(isinstance(v, str) for _, v in first) and (name == "data" or not rest)
-        if not records.has_key(rest | {name: []}, keys[0].partition(".")[0]) and (
-            is_text or any(records.has_key(v, keys[0]) for _, v in first)
-        ):
+        is_text = any(isinstance(v, str) for _, v in first) and not rest
+        holds_records = (
+            name == "data" or is_text or any(records.has_key(v, keys[0]) for _, v in first)
+        )
+        if holds_records and keys[0].partition(".")[0] not in (*rest, name):
             wrapped.append(name)
             yield from _as_records(chain(first, values), keys) if len(wrapped) == 1 else ()
             if len(wrapped) > 1 or (is_text and name != "data" and cursor.peek() == ","):

@@ -8,14 +8,19 @@ from itertools import chain, groupby
 import msgspec
 
 from shardmill_workers.corpus.reading import records
-from shardmill_workers.corpus.reading.bridge import Source
-from shardmill_workers.corpus.reading.records import BadFileError, BadRecordError, Batch, Records
+from shardmill_workers.corpus.reading.bridge import SourceFile
+from shardmill_workers.corpus.reading.records import (
+    BadFileError,
+    BadRecordError,
+    Records,
+    TextBatch,
+)
 from shardmill_workers.sizes import KIB, MIB
 
 _decode_json = msgspec.json.Decoder().decode
 
 
-def owned_blocks(source: Source, start: int, stop: int) -> Iterator[bytes]:
+def owned_blocks(source: SourceFile, start: int, stop: int) -> Iterator[bytes]:
     """The bytes of the lines that begin in this range: every line belongs to exactly one."""
     found_start, block = start == 0, b""
     for block in source.blocks(max(start - 1, 0), stop):
@@ -81,10 +86,12 @@ def _plain_columns(lines: list[bytes], keys: Sequence[str]) -> list[records.Colu
     return columns if all(set(map(type, column)) <= {str} for column in columns) else None
 
 
-def read_lines(blocks: Iterable[bytes], keys: Sequence[str], *, as_json: bool) -> Iterator[Batch]:
+def read_lines(
+    blocks: Iterable[bytes], keys: Sequence[str], *, as_json: bool
+) -> Iterator[TextBatch]:
     for first, lines in _split_lines(blocks):
         size = sum(map(len, lines))
-        batch = Batch([[] for _ in keys], [], size, first + len(lines) - 1, long_line=first)
+        batch = TextBatch([[] for _ in keys], [], size, first + len(lines) - 1, long_line=first)
         if as_json and size <= records.LARGEST_RECORD and (columns := _plain_columns(lines, keys)):
             batch.columns, lines = columns, []
         for number, line in enumerate(lines, first):

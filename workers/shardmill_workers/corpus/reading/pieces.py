@@ -4,11 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from shardmill_workers.corpus.reading import delimited, detection, lines
-from shardmill_workers.corpus.reading.bridge import Source
+from shardmill_workers.corpus.reading.bridge import SourceFile
 from shardmill_workers.corpus.reading.compression import Unpacker, compression_of, peek
 from shardmill_workers.corpus.reading.detection import Format
 from shardmill_workers.corpus.reading.json_values import json_records
-from shardmill_workers.corpus.reading.records import BadFileError, Batch, ReadOptions, batches_of
+from shardmill_workers.corpus.reading.records import (
+    BadFileError,
+    ReadOptions,
+    TextBatch,
+    batches_of,
+)
 from shardmill_workers.formats.text import as_utf8, is_utf8
 from shardmill_workers.storage import FileInfo
 
@@ -43,8 +48,8 @@ def divisible_format(head: bytes, location: str, options: ReadOptions) -> Format
 
 
 def open_piece(
-    piece: Piece, source: Source, options: ReadOptions, unpacker: Unpacker
-) -> tuple[Format, Iterator[Batch]]:
+    piece: Piece, source: SourceFile, options: ReadOptions, unpacker: Unpacker
+) -> tuple[Format, Iterator[TextBatch]]:
     """Both this call and the iterator can raise `BadFileError`."""
     found, keys = piece.format or detection.table_format(bytes(source.read(0, 8))), options.keys
     if found in ("parquet", "arrow"):

@@ -54,7 +54,7 @@ class BadRecord(NamedTuple):
 
 
 @dataclass
-class Batch:
+class TextBatch:
     columns: list[Column]
     """For each key, the good records."""
     bad: list[BadRecord] = field(default_factory=list)
@@ -63,10 +63,6 @@ class Batch:
     last_line: int = 0
     long_line: int = 0
     """Where a record starts that is larger than a block, if it has one."""
-
-    @classmethod
-    def empty(cls, keys: Sequence[str]) -> "Batch":
-        return cls([[] for _ in keys])
 
     @property
     def documents(self) -> int:
@@ -160,8 +156,8 @@ def texts_of(record: object, keys: Sequence[str]) -> Column:
     return texts
 
 
-def batches_of(records: Records, keys: Sequence[str]) -> Iterator[Batch]:
-    batch = Batch.empty(keys)
+def batches_of(records: Records, keys: Sequence[str]) -> Iterator[TextBatch]:
+    batch = TextBatch([[] for _ in keys])
     try:
         for line, record in records:
             try:
@@ -175,7 +171,7 @@ def batches_of(records: Records, keys: Sequence[str]) -> Iterator[Batch]:
             batch.last_line = batch.long_line = line
             if batch.size >= BLOCK_BYTES:
                 yield batch
-                batch = Batch.empty(keys)
+                batch = TextBatch([[] for _ in keys])
     except BadFileError:
         yield batch
         raise

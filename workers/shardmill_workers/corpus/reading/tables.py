@@ -6,17 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardmill_workers.corpus.reading.bridge import Source
-from shardmill_workers.corpus.reading.records import (
-    LARGEST_RECORD,
-    NOT_UTF8,
-    BadFileError,
-    BadRecordError,
-    Records,
-    missing_key,
-)
+from shardmill_workers.corpus.reading import records
+from shardmill_workers.corpus.reading.bridge import SourceFile
+from shardmill_workers.corpus.reading.records import BadFileError, BadRecordError, Records
 from shardmill_workers.sizes import MIB
 
 _MOST_ROWS_AT_ONCE = 512
@@ -26,14 +21,13 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class _File(io.RawIOBase):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceFile) -> None:
         self._source, self._position = source, 0
 
     def readable(self) -> bool:
         return True
 
-    def seekable(self) -> bool:
-        return True
+    seekable = readable
 
     def seek(self, offset: int, whence: int = 0) -> int:
         self._position = (0, self._position, self._source.file.size)[whence] + offset
@@ -46,7 +40,7 @@ class _File(io.RawIOBase):
         return len(data)
 
 
-def _opened(source: Source, buffer: int = 1) -> io.BufferedReader:
+def _opened(source: SourceFile, buffer: int = 1) -> io.BufferedReader:
     return io.BufferedReader(_File(source), buffer)
 
 
@@ -54,56 +48,55 @@ def _columns(names: Sequence[str], keys: Sequence[str]) -> list[str]:
     columns = [key if key in names else key.partition(".")[0] for key in keys]
     for key, column in zip(keys, columns, strict=True):
         if column not in names:
-            raise BadFileError(missing_key(key, names), line=0)
+            raise BadFileError(records.missing_key(key, names), line=0)
     return list(dict.fromkeys(columns))
 
 
 def _records(batch: pa.RecordBatch) -> list[object]:
     try:
-        records: list[object] = batch.to_pylist(maps_as_pydicts="strict")
+        return list(batch.to_pylist(maps_as_pydicts="strict"))
     except (ValueError, KeyError, OverflowError) as error:
         if len(batch) > 1:
             return [record for at in range(len(batch)) for record in _records(batch.slice(at, 1))]
-        reason = NOT_UTF8 if isinstance(error, UnicodeError) else "a value cannot be read"
+        reason = records.NOT_UTF8 if isinstance(error, UnicodeError) else "a value cannot be read"
         return [BadRecordError(reason)]
-    return records
 
 
 def _rows_at_once(rows: int, size: int) -> int:
     return max(1, min(_MOST_ROWS_AT_ONCE, rows * _BATCH_BYTES // max(size, 1)))
 
 
-def _longest_value(source: Source, file: pq.ParquetFile, group: int, path: str) -> int:
+def _longest_value(source: SourceFile, file: pq.ParquetFile, group: int, path: str) -> int:
     """Of a column's dictionary, all of which comes with the first row."""
     coded = pq.ParquetFile(_opened(source), metadata=file.metadata, read_dictionary=[path], **_LAZY)
     values = next(coded.iter_batches(1, [group], [path], use_threads=False)).column(0)
     while not pa.types.is_dictionary(values.type) and values.type.num_fields:
         values = values.field(0) if pa.types.is_struct(values.type) else values.values
     entries = values.dictionary if pa.types.is_dictionary(values.type) else values
-    return max((len(entry.as_buffer() or b"") for entry in entries), default=0)
+    return int(pc.max(pc.binary_length(entries)).as_py() or 0)
 
 
-def _expanded_size(source: Source, file: pq.ParquetFile, group: int, columns: list[str]) -> int:
+def _expanded_size(source: SourceFile, file: pq.ParquetFile, group: int, columns: list[str]) -> int:
     """A bound on a row group's bytes: a page can repeat a long value in a few bits."""
     size, chunks = 0, file.metadata.row_group(group)
     for chunk in map(chunks.column, range(chunks.num_columns)):
         if not any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in columns):
             continue
         stored = chunk.total_uncompressed_size
-        if stored > max(4 * LARGEST_RECORD, 1000 * chunk.total_compressed_size):
+        if stored > max(4 * records.LARGEST_RECORD, 1000 * chunk.total_compressed_size):
             raise BadFileError(f"row group {group} expands over 1,000 times; write smaller ones", 0)
         size += stored
         if "DELTA_BYTE_ARRAY" in chunk.encodings:
             size += chunk.num_values * stored
         elif chunk.physical_type == "BYTE_ARRAY" and "DICTIONARY" in str(chunk.encodings):
             longest = _longest_value(source, file, group, chunk.path_in_schema)
-            if chunk.num_values * longest > 4 * LARGEST_RECORD * chunks.num_rows:
+            if chunk.num_values * longest > 4 * records.LARGEST_RECORD * chunks.num_rows:
                 raise BadFileError(f"a row of group {group} may be larger than the limit", 0)
             size += chunk.num_values * longest
     return size
 
 
-def _parquet_rows(source: Source, keys: Sequence[str], start: int, stop: int) -> Records:
+def _parquet_rows(source: SourceFile, keys: Sequence[str], start: int, stop: int) -> Records:
     """A range takes the row groups whose share of the rows begins in its share of the bytes."""
     file = pq.ParquetFile(_opened(source), **_LAZY)
     try:
@@ -126,7 +119,7 @@ def _parquet_rows(source: Source, keys: Sequence[str], start: int, stop: int) ->
         first += group.num_rows
 
 
-def _arrow_rows(source: Source, keys: Sequence[str]) -> Records:
+def _arrow_rows(source: SourceFile, keys: Sequence[str]) -> Records:
     stream = _opened(source, MIB)
     is_stream = bytes(source.read(0, 6)) != b"ARROW1"
     options = pa.ipc.IpcReadOptions(use_threads=False)
@@ -150,7 +143,9 @@ def _arrow_rows(source: Source, keys: Sequence[str]) -> Records:
         raise pa.ArrowInvalid("it does not end with the end of its stream")
 
 
-def table_records(source: Source, kind: str, keys: Sequence[str], start: int, stop: int) -> Records:
+def table_records(
+    source: SourceFile, kind: str, keys: Sequence[str], start: int, stop: int
+) -> Records:
     """Yield each row's number and record."""
     rows = (
         _parquet_rows(source, keys, start, stop) if kind == "parquet" else _arrow_rows(source, keys)

@@ -1,18 +1,16 @@
 """Fetches a tokenizer's files from the hub or from storage. None of them is code."""
 
-import asyncio
 import json
 import re
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from shardmill_workers import storage
-from shardmill_workers.corpus.request import is_hub_name
 from shardmill_workers.corpus.small_files import parse_json_object, read_small_file
 from shardmill_workers.errors import ShardmillError, StorageError
 from shardmill_workers.formats.text import decode_text
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import locations
+from shardmill_workers.storage.locations import is_hub_name
 from shardmill_workers.storage.scope import is_allowed
 
 DEFINITION = "tokenizer.json"
@@ -70,7 +68,10 @@ def _cleaned(name: str, data: bytes, tokenizer: str) -> bytes:
 
 async def _from_folder(tokenizer: str, patterns: tuple[str, ...]) -> Files:
     if is_hub_name(tokenizer):
-        return await asyncio.to_thread(_download, tokenizer, patterns)
+        from shardmill_workers.storage.hub_download import download  # which loads an HTTP client
+
+        paths = (await download(tokenizer, patterns)).iterdir()
+        return {path.name: path.read_bytes() for path in paths if _matches(path.name, patterns)}
     listing = await storage.list_folder(tokenizer)
     if not any(listing):
         raise StorageError(f"the tokenizer {tokenizer} does not exist")
@@ -84,23 +85,3 @@ async def _from_folder(tokenizer: str, patterns: tuple[str, ...]) -> Files:
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def _download(tokenizer: str, patterns: tuple[str, ...]) -> Files:
-    """A snapshot gives all the files of one commit, and comes from the cache when offline."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    disable_progress_bars()
-    name, _, revision = tokenizer.partition("@")
-    try:
-        folder = snapshot_download(name, revision=revision or None, allow_patterns=list(patterns))
-        paths = Path(folder).iterdir()
-        return {path.name: path.read_bytes() for path in paths if _matches(path.name, patterns)}
-    except Exception as error:  # the kinds vary by release, and their messages name endpoints
-        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        cause = type(error).__name__ if response is None else f"HTTP {response.status_code}"
-        raise StorageError(
-            f"the tokenizer {tokenizer} is no file or folder, and cannot be fetched from Hugging "
-            f"Face ({cause}); check the name and the network, and set HF_TOKEN for a gated model"
-        ) from None

@@ -8,7 +8,7 @@ import msgspec
 
 from shardmill_workers import storage
 from shardmill_workers.errors import DamagedFileError
-from shardmill_workers.formats.indexed.records import RecordFormat
+from shardmill_workers.formats.indexed.records import FileName, RecordFormat
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import FileInfo
 from shardmill_workers.storage.scope import is_allowed
@@ -18,7 +18,6 @@ SHARD_NUMBER = re.compile(r"-[0-9]{5}$")
 
 _FORMAT = RecordFormat("shardmill-dataset-record", version=1, most_bytes=64 * MIB)
 _Ending = Annotated[str, msgspec.Meta(pattern=r"^((-[0-9]{5})?\.(bin|idx)|\.manifest\.json)\Z")]
-_Name = Annotated[str, msgspec.Meta(pattern=r"^[^/\x00]+\Z")]
 
 
 class TokenizerRecord(msgspec.Struct, frozen=True):
@@ -36,7 +35,7 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
     """The token that ends every document."""
     sources: list[str] = []
     options: dict[str, Any] = {}
-    holdouts: list[_Name] = []
+    holdouts: list[FileName] = []
     """The datasets beside it that were held out of it."""
     files: dict[_Ending, int] = {}
     """The size of each, by what follows the dataset's name, so that it may be renamed."""
@@ -54,8 +53,6 @@ async def read_provenance(prefix: str) -> Provenance | None:
     if not is_allowed(location) or (file := await storage.stat(location)) is None:
         return None
     try:
-        return msgspec.convert(await _FORMAT.read(file), Provenance)
-    except (msgspec.ValidationError, DamagedFileError) as error:
-        raise DamagedFileError(
-            f"{location} is damaged ({error}); copy it again, or remove it to go on without"
-        ) from None
+        return await _FORMAT.read_as(file, Provenance)
+    except DamagedFileError as error:
+        raise DamagedFileError(f"{error}; copy it again, or remove it to go on without") from None

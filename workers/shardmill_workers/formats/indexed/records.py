@@ -3,12 +3,18 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from shardmill_workers import storage
 from shardmill_workers.errors import DamagedFileError, UnsupportedError
 from shardmill_workers.formats.text import decode_text
 from shardmill_workers.storage import FileInfo
+
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+FileName = Annotated[str, msgspec.Meta(pattern=r"^[^/\x00]+\Z")]
 
 
 def is_count(value: object) -> bool:
@@ -51,3 +57,9 @@ class RecordFormat:
         except (ValueError, RecursionError) as error:
             raise DamagedFileError(f"{file.location} is not whole JSON: {error}") from error
         return self.check(record, file.location)
+
+    async def read_as(self, file: FileInfo, shape: type[T]) -> T:
+        try:
+            return msgspec.convert(await self.read(file), shape)
+        except msgspec.ValidationError as error:
+            raise DamagedFileError(f"{file.location} is damaged: {error}") from None
