@@ -34,8 +34,11 @@ async def complete_bundle(files: OutputFiles, source: Source, reader: Reader) ->
     await require_whole_run(source.home)
     if files.bundle == "model" and (model := source.model_files):
         for name, content in model.contents(reader).items():
-            files.add_side_file(name, content)
-        if not files.result.get("adapter") and model.config is None:
+            if all(output.name != name for output in files.side_files):
+                files.add_side_file(name, content)
+        if all(
+            output.name != "config.json" for output in files.side_files
+        ) and not files.result.get("adapter"):
             files.warnings.append(
                 f"--bundle found no config.json in {model.origin}; from_pretrained needs one"
             )

@@ -14,7 +14,7 @@ from shardmill_workers.storage import FileInfo
 
 class HuggingFace(Framework):
     name = "huggingface"
-    formats = ("safetensors", "torch")
+    formats = ("hf", "safetensors", "torch")
     is_last_resort = True
 
     def detect(self, folder: Folder) -> bool:

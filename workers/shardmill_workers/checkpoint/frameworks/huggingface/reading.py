@@ -30,7 +30,11 @@ from shardmill_workers.formats.torch_pickle import Shape, as_shape
 from shardmill_workers.storage import FileInfo
 
 ADAPTER_STEM = "adapter_model"
-FILE_NAMES = {"safetensors": ("model", ".safetensors"), "torch": ("pytorch_model", ".bin")}
+FILE_NAMES = {
+    "hf": ("model", ".safetensors"),
+    "safetensors": ("model", ".safetensors"),
+    "torch": ("pytorch_model", ".bin"),
+}
 _NAMES = [
     *(stem + extension for stem, extension in FILE_NAMES.values()),
     *(ADAPTER_STEM + extension for _, extension in FILE_NAMES.values()),

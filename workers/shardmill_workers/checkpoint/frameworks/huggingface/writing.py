@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from shardmill_workers import storage
-from shardmill_workers.checkpoint.architectures.prefixes import strip_prefix
+from shardmill_workers.checkpoint.architectures.prefixes import strip_prefix, without_prefix
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.safetensors_file import safetensors_file
 from shardmill_workers.checkpoint.containers.state_dicts import weights_only
@@ -14,6 +14,10 @@ from shardmill_workers.checkpoint.containers.torch_writer import torch_file
 from shardmill_workers.checkpoint.frameworks.huggingface.adapters import (
     adapter_names,
     are_megatrons,
+)
+from shardmill_workers.checkpoint.frameworks.huggingface.publishing import (
+    as_published,
+    config_bytes,
 )
 from shardmill_workers.checkpoint.frameworks.huggingface.reading import ADAPTER_STEM, FILE_NAMES
 from shardmill_workers.checkpoint.frameworks.interface import Source
@@ -26,6 +30,7 @@ from shardmill_workers.formats.inert import Ordered
 from shardmill_workers.sizes import parse_size
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.scope import is_allowed
+from shardmill_workers.transfer.content import Constant
 from shardmill_workers.transfer.outputs import Output, Segment
 
 _DEFAULT_SHARD_SIZE = "5GB"
@@ -138,7 +143,25 @@ async def _add_adapter_config(product: OutputFiles, source: Source, reader: Read
         )
 
 
+def _write_model(source: Source, request: ConvertRequest) -> OutputFiles:
+    state = without_prefix(source.state, request.strip_prefix)
+    state, dtype = as_published(state, request.dtype is None), request.weight_type
+    tensors = {p.name: p.weight.cast(dtype or p.weight.dtype, p.name) for p in state.parameters}
+    product = OutputFiles([], [], bundle="model", rivals=["adapter_*", "model*.safetensors*"])
+    limit = parse_size(request.max_shard_size or _DEFAULT_SHARD_SIZE, "max_shard_size")
+    _add_files(product, "model", _shards(Export(tensors, {}), limit), request)
+    config = {**(state.config or {}), "dtype": next(iter(tensors.values())).dtype.name}
+    if config != source.state.config:
+        product.add_side_file("config.json", Constant(config_bytes(config)))
+    product.result = {"tensors": len(tensors), "adapter": False}
+    product.result["weight_bytes"] = sum(tensor.nbytes for tensor in tensors.values())
+    product.holds = replace(weights_only(tensors, {}), left_out=state.left_out)
+    return product
+
+
 async def write_weights(source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
+    if request.format == "hf":
+        return _write_model(source, request)
     product, model = OutputFiles([], [], bundle="model" if request.bundle else None), source.state
     # Without its frozen weights, a LoRA run is of use only as an adapter.
     wants_adapter = request.trainable_only or model.excludes_frozen
