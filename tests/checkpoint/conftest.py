@@ -11,10 +11,11 @@ LIVE = Path(__file__).parents[1] / "live"
 
 
 class Live:
-    """Real DeepSpeed engines and Trainers, on CPU."""
+    """Real frameworks, on CPU."""
 
     def __init__(self, process, log):
         self._process, self._log = process, log
+        self._made = {}
 
     def run(self, script, *arguments, ranks=0):
         """Return the script's output, and whether it succeeded."""
@@ -34,6 +35,18 @@ class Live:
         output, succeeded = self.run("make_checkpoint", "save", folder, *options)
         assert succeeded, output[-6000:]
         return folder / "checkpoint"
+
+    def made(self, script, *options, verb=()):
+        """The folder of a case that is made once, and that no test may change."""
+        if (key := (script, *map(str, options))) not in self._made:
+            folder = self._log.with_name(f"case{len(self._made)}")
+            output, succeeded = self.run(script, *verb, folder, *options)
+            assert succeeded, output[-6000:]
+            self._made[key] = folder
+        return self._made[key]
+
+    def judge(self, verb, case_folder, converted, *options):
+        return self.answer("RESULT", "judge", verb, case_folder, converted, *options)
 
     def resume(self, case_folder, converted, *options):
         return self.answer("RESULT", "make_checkpoint", "resume", case_folder, converted, *options)

@@ -57,7 +57,7 @@ def _run(job):
 def main():
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    for model in ("gpt2", "llama", "mixtral"):
+    for model in ("gpt2", "llama", "mixtral", "qwen2"):
         importlib.import_module(f"transformers.models.{model}.modeling_{model}")
     importlib.import_module("torch._dynamo")
     for line in sys.stdin:
