@@ -23,6 +23,17 @@ def test_fields_follow_the_schemas_annotations(page, daemon):
     assert shown_job(page, daemon).request["side"] is None
 
 
+def test_each_format_says_what_it_is_for_and_brings_its_own_fields(page):
+    page.goto("/new?kind=convert")
+    formats, ranks = page.get_by_label("Format"), page.get_by_label("DP", exact=True)
+    expect(fact(page.locator(".choices"), "dcp")).to_contain_text("FSDP")
+    assert page.locator(".choices dd").count() == formats.locator("option").count()
+    expect(ranks).to_be_hidden()
+    formats.select_option("zero")
+    expect(ranks).to_be_visible()
+    expect(ranks).to_have_attribute("required", "")
+
+
 def test_what_was_typed_outlasts_a_reload_but_no_new_visit(page):
     page.goto("/new")
     page.get_by_role("radio", name="preprocess").check()

@@ -1,4 +1,4 @@
-// A checkpoint's optimizer shards as a picture: what each rank holds, and how much of it is padding.
+// A checkpoint's shards as a picture: what each rank holds, and how much of it is padding.
 
 import { el, svg } from "./dom.js";
 import * as format from "./format.js";
@@ -52,19 +52,28 @@ function tiles(mp, shards) {
   return readout(`Shards of model-parallel rank ${mp}`, picture, shards.map(about), tileAt);
 }
 
+// As DeepSpeed, torch's DCP and verl name the files of a rank.
+const RANK_FILES = [
+  /zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states/,
+  /__(\d+)_\d+\.distcp$/,
+  /_world_size_\d+_rank_(\d+)\.pt$/,
+];
+
 function missingRanks(files) {
   return files.flatMap((file) => {
-    const [, dp, mp] = file.match(/zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states/) ?? [];
+    const [, dp, mp = 0] = RANK_FILES.map((pattern) => file.match(pattern)).find(Boolean) ?? [];
     return dp ? [{ dp: Number(dp), mp: Number(mp), file, bytes: null }] : [];
   });
 }
 
 export function layoutPicture(present, missingFiles) {
-  const ranks = [...present, ...missingRanks(missingFiles)];
+  // A rank may have several files, and is drawn as missing if it lacks any.
+  const every = [...present, ...missingRanks(missingFiles)];
+  const ranks = [...new Map(every.map((rank) => [`${rank.mp} ${rank.dp}`, rank])).values()];
   if (!ranks.length) {
     return missingFiles.length
-      ? el("p", { class: "fault" }, "Files are missing, and no optimizer shard is here.")
-      : el("p", { class: "muted" }, "This checkpoint is not split into optimizer shards.");
+      ? el("p", { class: "fault" }, "Files are missing; the result below names them.")
+      : el("p", { class: "muted" }, "This checkpoint is not split by rank.");
   }
   ranks.sort((one, other) => one.mp - other.mp || one.dp - other.dp);
   const slices = new Map();
@@ -93,9 +102,9 @@ export function layoutPicture(present, missingFiles) {
       {},
       key("data", "elements"),
       asTiles && key("padded", "some padding"),
-      key("padding", "padding"),
+      ranks.some((rank) => rank.padding) && key("padding", "padding"),
       ranks.some(isMissing) && key("missing", "missing"),
-      `One ${asTiles ? "square" : "bar"} for each data-parallel rank's shard.`,
+      `One ${asTiles ? "square" : "bar"} for each rank's shard.`,
     ),
   );
 }

@@ -2,7 +2,7 @@
 
 import { histogram } from "./charts.js";
 import { codeBlock } from "./curl.js";
-import { card, el, facts, folded } from "./dom.js";
+import { card, el, facts, folded, table } from "./dom.js";
 import * as format from "./format.js";
 import { stringify } from "./json.js";
 import { layoutPicture } from "./layout.js";
@@ -10,9 +10,22 @@ import { describe } from "./values.js";
 
 const known = (value, show) => value !== null && value !== undefined && show(value);
 
-function inspection({ ranks, outputs, stage, dp, tp, pp, ep, ...rest }) {
+function dataset({ type: _saidHere, documents, sequences, tokens, bytes, ...rest }) {
+  const figures = [
+    ["Documents", known(documents, format.number)],
+    ["Sequences", sequences !== documents && known(sequences, format.number)],
+    ["Tokens", known(tokens, format.number)],
+    ["Size", known(bytes, format.bytes)],
+  ];
+  return [[card("Dataset", facts(figures, "figures"))], rest];
+}
+
+const inspection = (fields) => (fields.type === "dataset" ? dataset(fields) : checkpoint(fields));
+
+function checkpoint({ framework, ranks, outputs, stage, dp, tp, pp, ep, ...rest }) {
   const degrees = Object.entries({ Data: dp, Tensor: tp, Pipeline: pp, Expert: ep });
   const figures = [
+    ["Framework", framework],
     ["ZeRO stage", stage],
     ...degrees.map(([name, degree]) => [
       `${name} parallel`,
@@ -33,6 +46,24 @@ function inspection({ ranks, outputs, stage, dp, tp, pp, ep, ...rest }) {
   ];
   return [cards, rest];
 }
+
+function differences(title, rows) {
+  const cells = ({ name, problem, absolute, relative }) => [
+    el("span", { class: "path" }, name),
+    ...(absolute === undefined
+      ? [problem, "–"]
+      : [absolute, relative].map((figure) =>
+          figure === null ? "not finite" : format.number(figure),
+        )),
+  ];
+  const headings = ["Tensor", "Largest difference", "Relative"];
+  return rows?.length > 0 && card(title, table(title, headings, rows.map(cells)));
+}
+
+const verification = ({ different, within_tolerance: close, ...rest }) => [
+  [differences("Different", different), differences("Within the tolerance", close)],
+  rest,
+];
 
 function metricCard([name, { histogram: bins, percentiles, ...rest }]) {
   if (!bins) return card(name, describe(rest));
@@ -79,7 +110,9 @@ function analysis({ metrics, deepspeed_config: config, ...rest }) {
   return [cards, rest];
 }
 
-const PICTURES = new Map(Object.entries({ inspect: inspection, analyze: analysis }));
+const PICTURES = new Map(
+  Object.entries({ inspect: inspection, verify: verification, analyze: analysis }),
+);
 
 /** Any pictures, and last the card of all other fields. */
 export function resultCards({ kind, result }) {
