@@ -87,3 +87,8 @@ async def produce(source: Source, request: ConvertRequest, reader: Reader) -> Ou
     if files.bundle:
         await complete_bundle(files, source, reader)
     return files
+
+
+async def reproduce(source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
+    """For `verify`: what the output in the request's destination should hold."""
+    return await produce(source, request, reader)
