@@ -70,21 +70,16 @@ class Batcher:
         """For each batch, the positions within segments, and the segments' edges."""
         length = load.tokens.shape[1] - 1
         size, total = self._rows * length, len(load.tokens) * length
-        starts, places = load.segment_starts, np.arange(size)
-        lengths, cuts = (
-            np.diff(starts, append=total),
-            starts.searchsorted(range(0, total + 1, size)),
-        )
-        starts = starts % size
-        edges = np.append(starts, 0).astype(np.int32)
-        for low, high in pairwise(cuts.tolist()):
-            positions, own = (
-                starts[low:high].repeat(lengths[low:high]),
-                edges[low : high + 1].copy(),
-            )
-            np.subtract(places, positions, out=positions)
-            own[-1] = size
-            yield positions.reshape(self._rows, length), own
+        starts, narrow = load.segment_starts, np.min_scalar_type(length)
+        positions = (starts % length).astype(narrow).repeat(np.diff(starts, append=total))
+        positions = positions.reshape(-1, self._rows, length)
+        np.subtract(np.arange(length, dtype=narrow), positions, out=positions)
+        edges = np.append(starts % size, 0).astype(np.int32)
+        cuts = starts.searchsorted(np.arange(0, total + 1, size)).tolist()
+        for own_positions, (low, high) in zip(positions, pairwise(cuts), strict=True):
+            own_edges = edges[low : high + 1].copy()
+            own_edges[-1] = size
+            yield self._widen(own_positions), own_edges
 
     def _widen(self, tokens: Integers) -> Integers:
         """Large arrays are used again once the trainer has let go of them.

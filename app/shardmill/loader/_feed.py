@@ -18,6 +18,7 @@ from shardmill_workers.formats.indexed import Integers
 _LOAD_TOKENS = 1 << 19
 _LOAD_ROWS = 1 << 12
 _ORDERED_ROWS = 1 << 13
+_SEARCHED_ROWS = 1 << 10
 _NO_SEGMENTS = np.empty(0, np.int64)
 
 
@@ -58,13 +59,16 @@ class Feed:
             ours = self.skipped_rows + (numbers[:, None] * rows + np.arange(rows)).reshape(-1)
             positions = self.position + self.share.positions(ours)
             sources, places = self.order.locate(positions, self.offsets)
-            for at in range(0, len(ours), rows):
-                yield self._read(sources[at : at + rows], places[at : at + rows])
+            step = rows * max(1, _SEARCHED_ROWS // rows) if self.stream.documents else rows
+            for at in range(0, len(ours), step):
+                yield from self._read(sources[at : at + step], places[at : at + step], rows)
 
-    def _read(self, sources: Numbers, places: Numbers) -> Load:
-        windows = self.order.windows(sources, places)
+    def _read(self, sources: Numbers, places: Numbers, rows: int) -> Iterator[Load]:
+        windows, size = self.order.windows(sources, places), rows * self.seq_len
         starts = self.stream.dataset_starts[sources] + windows * self.seq_len
-        tokens = self.stream.read(starts, self.seq_len + 1)
-        if self.stream.documents is None:
-            return Load(tokens, _NO_SEGMENTS)
-        return Load(tokens, self.stream.documents.segment_starts(starts, self.seq_len))
+        segments = _NO_SEGMENTS
+        if self.stream.documents:
+            segments = self.stream.documents.segment_starts(starts, self.seq_len)
+        for number, own in enumerate(starts.reshape(-1, rows)):
+            low, high = segments.searchsorted([number * size, (number + 1) * size])
+            yield Load(self.stream.read(own, self.seq_len + 1), segments[low:high] - number * size)

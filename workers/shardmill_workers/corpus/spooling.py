@@ -17,8 +17,8 @@ DOCUMENT_OVERHEAD = 16
 # Compressing takes longer than all the reading. It pays only where space or a network counts.
 _MOST_BYTES_STORED = 2 * GIB
 _STORING_LEVEL = -1000
-_MOST_PACKING = 4
-_MOST_PACKING_BYTES = 8 * MIB
+_MOST_PENDING = 16
+_MOST_PENDING_BYTES = 8 * MIB
 
 
 class Spool(TypedDict):
@@ -27,14 +27,13 @@ class Spool(TypedDict):
     size: int
 
 
-class _Packing(NamedTuple):
-    frame: asyncio.Future[tuple[list[bytes], int]]
-    documents: int
+class _Pending(NamedTuple):
+    written: asyncio.Future[None]
     size: int
 
 
 class Spooler:
-    """Compresses in threads, as that takes longer than the reading, which one worker must do.
+    """Compresses and writes behind the reading, which one worker must do and so must not wait.
 
     Use `contextlib.aclosing`.
     """
@@ -43,7 +42,7 @@ class Spooler:
         is_short = source_bytes <= _MOST_BYTES_STORED and not locations.is_url(stem)
         self._level = _STORING_LEVEL if is_short else 1
         self._stem, self._file_bytes = stem, file_bytes
-        self._packing: deque[_Packing] = deque()
+        self._pending: deque[_Pending] = deque()
         self._writer: storage.Writer | None = None
         self._documents = self._size = 0
         self._spools: list[Spool] = []
@@ -53,20 +52,24 @@ class Spooler:
         return f"{self._stem}-{len(self._spools)}"
 
     async def add(self, batch: TextBatch) -> None:
-        frame = asyncio.ensure_future(asyncio.to_thread(pack_frame, batch.columns, self._level))
-        self._packing.append(_Packing(frame, batch.documents, batch.size))
+        before = self._pending[-1].written if self._pending else None
+        self._pending.append(
+            _Pending(asyncio.ensure_future(self._write(batch, before)), batch.size)
+        )
         while (
-            len(self._packing) > _MOST_PACKING
-            or sum(packing.size for packing in self._packing) > _MOST_PACKING_BYTES
+            len(self._pending) > _MOST_PENDING
+            or sum(pending.size for pending in self._pending) > _MOST_PENDING_BYTES
         ):
-            await self._write_oldest()
+            await self._pending[0].written
+            self._pending.popleft()
 
-    async def _write_oldest(self) -> None:
-        frame, documents, _ = self._packing.popleft()
-        data, size = await frame
+    async def _write(self, batch: TextBatch, before: asyncio.Future[None] | None) -> None:
+        data, size = await asyncio.to_thread(pack_frame, batch.columns, self._level)
+        if before:
+            await before
         self._writer = self._writer or storage.create(self._location)
         await self._writer.write(*data)
-        self._documents += documents
+        self._documents += batch.documents
         self._size += size
         if self._size + DOCUMENT_OVERHEAD * self._documents >= self._file_bytes:
             await self._end_file()
@@ -79,12 +82,12 @@ class Spooler:
             self._writer, self._documents, self._size = None, 0, 0
 
     async def finish(self) -> list[Spool]:
-        while self._packing:
-            await self._write_oldest()
+        if self._pending:
+            await self._pending[-1].written
         await self._end_file()
         return self._spools
 
     async def aclose(self) -> None:
-        await cancel_and_wait(packing.frame for packing in self._packing)
+        await cancel_and_wait(pending.written for pending in self._pending)
         if self._writer is not None:
             await self._writer.abort()

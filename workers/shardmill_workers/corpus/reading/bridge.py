@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Itera
 from concurrent.futures import CancelledError, Executor, Future
 from dataclasses import dataclass
 from typing import TypeVar
+from weakref import WeakSet
 
 from shardmill_workers import storage
 from shardmill_workers.sizes import KIB
@@ -27,7 +28,7 @@ class Bridge:
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()  # holds the daemon's roots
         self._lock = threading.Lock()
-        self._pending: set[Future[list[memoryview]]] = set()
+        self._pending: WeakSet[Future[list[memoryview]]] = WeakSet()
         self._closed = False
 
     def read_each(
@@ -38,9 +39,9 @@ class Bridge:
         for ranges in requests:
             started.append(self._start(ranges))
             if len(started) >= depth:
-                yield self._finish(started.popleft())
+                yield started.popleft().result()
         while started:
-            yield self._finish(started.popleft())
+            yield started.popleft().result()
 
     def _start(self, ranges: Sequence[ByteRange]) -> Future[list[memoryview]]:
         with self._lock:
@@ -51,13 +52,6 @@ class Bridge:
             )
             self._pending.add(future)
         return future
-
-    def _finish(self, future: Future[list[memoryview]]) -> list[memoryview]:
-        try:
-            return future.result()
-        finally:
-            with self._lock:
-                self._pending.discard(future)
 
     def close(self) -> None:
         with self._lock:

@@ -20,6 +20,7 @@ Records = Iterator[tuple[int, object]]
 
 _MISSING = object()
 _MOST_KEYS_SHOWN = 8
+_OTHER = "of another type"
 _RECORD_OVERHEAD = 16
 _KINDS = {type(None): "null", bool: "a boolean", int: "a number", float: "a number"}
 _KINDS |= {str: "a string", list: "a list", dict: "an object"}
@@ -106,10 +107,6 @@ def missing_key(key: str, present: Iterable[str]) -> str:
     return f"there is no key {key!r} (found: {', '.join(shown) or 'none'}); see --json-keys"
 
 
-def _kind(value: object) -> str:
-    return _KINDS.get(type(value)) or f"a {type(value).__name__}"
-
-
 def text_of(data: bytes) -> str:
     if len(data) > LARGEST_RECORD + 1:
         raise BadRecordError(TOO_LARGE)
@@ -124,7 +121,7 @@ def text_of(data: bytes) -> str:
 def _checked(text: object, key: str) -> str:
     text = text_of(text) if isinstance(text, bytes) else text
     if not isinstance(text, str):
-        raise BadRecordError(f"the value of {key!r} is {_kind(text)}, not text")
+        raise BadRecordError(f"the value of {key!r} is {_KINDS.get(type(text), _OTHER)}, not text")
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:
@@ -144,7 +141,7 @@ def length_of(text: str | list[str]) -> int:
 
 def texts_of(record: object, keys: Sequence[str]) -> Column:
     if not isinstance(record, dict):
-        raise BadRecordError(f"the record is {_kind(record)}, not a JSON object")
+        raise BadRecordError(f"the record is {_KINDS[type(record)]}, not a JSON object")
     texts: Column = []
     for key in keys:
         if (value := look_up(record, key)) is _MISSING:

@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -96,7 +97,7 @@ def _expanded_size(source: SourceFile, file: pq.ParquetFile, group: int, columns
     return size
 
 
-def _parquet_rows(source: SourceFile, keys: Sequence[str], start: int, stop: int) -> Records:
+def _parquet_rows(start: int, stop: int, source: SourceFile, keys: Sequence[str]) -> Records:
     """A range takes the row groups whose share of the rows begins in its share of the bytes."""
     file = pq.ParquetFile(_opened(source), **_LAZY)
     try:
@@ -147,12 +148,9 @@ def table_records(
     source: SourceFile, kind: str, keys: Sequence[str], start: int, stop: int
 ) -> Records:
     """Yield each row's number and record."""
-    rows = (
-        _parquet_rows(source, keys, start, stop) if kind == "parquet" else _arrow_rows(source, keys)
-    )
-    row = 0
+    read, row = _arrow_rows if kind == "arrow" else partial(_parquet_rows, start, stop), 0
     try:
-        for row, record in rows:
+        for row, record in read(source, keys):
             yield row, record
     except (pa.ArrowException, OSError, UnicodeError) as error:
         detail = repr(str(error).partition("\n")[0][:200])
