@@ -79,21 +79,17 @@ class SourceFile:
         return next(self.bridge.read_each([[ByteRange(self.file, offset, length)]]))[0]
 
     def blocks(self, start: int, stop: int) -> Iterator[bytes]:
-        for window in self._windows(start, stop):
-            for at in range(0, len(window), BLOCK_BYTES):
-                block = bytes(window[at : at + BLOCK_BYTES])
-                self.bridge.bytes_taken += len(block)
-                yield block
-
-    def _windows(self, start: int, stop: int) -> Iterator[memoryview]:
-        if self.content is not None:
-            return iter([self.content[start:stop]])
         hints = storage.traits(self.file.location)
         requests = (
             [ByteRange(self.file, at, min(hints.window_bytes, stop - at))]
             for at in range(start, stop, hints.window_bytes)
         )
-        return (window for (window,) in self.bridge.read_each(requests, hints.windows_ahead))
+        fetched = self.bridge.read_each(requests, hints.windows_ahead)
+        for (window,) in fetched if self.content is None else [[self.content[start:stop]]]:
+            for at in range(0, len(window), BLOCK_BYTES):
+                block = bytes(window[at : at + BLOCK_BYTES])
+                self.bridge.bytes_taken += len(block)
+                yield block
 
 
 async def pull(

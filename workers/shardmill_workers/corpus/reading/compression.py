@@ -49,7 +49,7 @@ def peek(blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
         while len(taken) < HEAD_BYTES and (block := next(blocks, None)) is not None:
             taken += block
     except BadFileError as error:
-        blocks = _until(Damage(0, str(error)), blocks)
+        blocks = _until(0, str(error), blocks)
     return taken[:HEAD_BYTES], chain([taken], blocks)
 
 
@@ -59,12 +59,11 @@ class Damage(NamedTuple):
     reason: str
 
 
-def _until(damage: Damage, blocks: Iterator[bytes]) -> Iterator[bytes]:
-    left = damage.sound_bytes
+def _until(left: int, reason: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
     while left > 0 and (block := next(blocks, None)) is not None:
         yield block[:left]
         left -= len(block)
-    raise BadFileError(damage.reason)
+    raise BadFileError(reason)
 
 
 class Unpacker:
@@ -84,7 +83,7 @@ class Unpacker:
             self._layers += 1
             head, blocks = peek(self._decompressed(codec, blocks, self._layers))
         self._rest = blocks
-        return peek(_until(self._known, blocks)) if self._known else (head, blocks)
+        return peek(_until(*self._known, blocks)) if self._known else (head, blocks)
 
     def _decompressed(self, codec: str, blocks: Iterator[bytes], layer: int) -> Iterator[bytes]:
         member, given, confirmed = None, 0, 0

@@ -2,7 +2,7 @@
 
 import codecs
 import csv
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import islice, product
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from shardmill_workers.corpus.reading.lines import numbered_lines
 from shardmill_workers.corpus.reading.records import BadFileError, BadRecordError, ReadOptions
 
 _MOST_TITLE_LINES = 50
+_FOLDINGS: tuple[Callable[[str], str], ...] = (str, str.lower)
 _ONE_COLUMN = "\x1f"
 
 
@@ -27,20 +28,16 @@ class Header(NamedTuple):
         return is_placed and sum(map(bool, self.names)) > 1 and not self.dialect["skipinitialspace"]
 
 
-def _folded(names: Sequence[str], lower: bool) -> list[str]:
-    return [name.strip().lower() if lower else name.strip() for name in names]
-
-
 def find_header(head: bytes, options: ReadOptions) -> Header | None:
     """A name may have other capitals than its key, and space around it."""
     lines = head.removeprefix(codecs.BOM_UTF8).splitlines()[:_MOST_TITLE_LINES]
     quoting = csv.QUOTE_NONE if options.input_format == "unquoted-tsv" else csv.QUOTE_MINIMAL
-    for (number, line), mark, lower in product(enumerate(lines, 1), "\t,;|", (False, True)):
+    for (number, line), mark, fold in product(enumerate(lines, 1), "\t,;|", _FOLDINGS):
         text = line.decode(errors="replace")
         dialect: dict[str, Any] = {"delimiter": mark, "quoting": quoting}
         dialect["skipinitialspace"] = text.count(f"{mark} ") == text.count(mark) > 0
         names = next(csv.reader([text], **dialect), [])
-        folded, keys = _folded(names, lower), _folded(options.keys, lower)
+        folded, keys = [fold(name.strip()) for name in names], list(map(fold, options.keys))
         if all(folded.count(key) == 1 for key in keys):
             above = next(csv.reader([lines[number - 2].decode(errors="replace")], **dialect), [])
             if number > 1 and 1 < sum(map(bool, names)) <= sum(map(bool, above)):

@@ -44,15 +44,6 @@ def table_format(head: bytes) -> Format | None:
     return "arrow" if head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")) else None
 
 
-def refuse_foreign(head: bytes) -> None:
-    """`head` is the start of the file after decompression."""
-    if table := table_format(head):
-        raise BadFileError(f"it is a compressed {table} file; decompress it first", line=0)
-    for magic, reason in _REFUSED.items():
-        if re.match(magic, head):
-            raise BadFileError(reason, line=0)
-
-
 def _is_json(line: bytes) -> bool:
     try:
         json.loads(line)
@@ -97,7 +88,11 @@ def _why_not_text(head: bytes, lines: list[bytes], name: str) -> str | None:
 
 
 def text_format(head: bytes, location: str, options: ReadOptions) -> Format:
-    """`head` is the start of the file in UTF-8."""
+    """`head` is the start of the file after decompression, in UTF-8."""
+    if table := table_format(head):
+        raise BadFileError(f"it is a compressed {table} file; decompress it first", line=0)
+    if foreign := next((why for magic, why in _REFUSED.items() if re.match(magic, head)), None):
+        raise BadFileError(foreign, line=0)
     wanted, name = options.input_format, locations.name(location)
     if is_full_of_nuls(head.decode("latin-1")):
         raise BadFileError(FULL_OF_NULS, line=0)

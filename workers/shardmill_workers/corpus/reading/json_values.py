@@ -46,8 +46,8 @@ class _Cursor:
             self._line_start = self.offset - (to - newline) + 1
         self._at = to
 
-    def broken(self, message: str) -> BadFileError:
-        reason = records.broken_json(message, self.offset - self._line_start + 1)
+    def broken(self, error: object) -> BadFileError:
+        reason = records.broken_json(error, self.offset - self._line_start + 1)
         return BadFileError(self._failure or reason, self.line)
 
     def peek(self) -> str:
@@ -87,8 +87,8 @@ class _Cursor:
                 if self._ended or not (error.pos >= sure_until or "Unterminated" in error.msg):
                     self._move(error.pos)
                     raise self.broken(error.msg) from None
-            except (ValueError, RecursionError):
-                raise self.broken("too deep a nesting or too long a number") from None
+            except (ValueError, RecursionError) as error:
+                raise self.broken(error) from None
             if sure_until - self._at > limit:
                 return None
             self._read_more()

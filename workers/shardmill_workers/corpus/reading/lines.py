@@ -70,10 +70,8 @@ def _parse(text: str) -> object:
     """Python's own parser decides: it wrote most corpora, NaN and all."""
     try:
         return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise BadRecordError(records.broken_json(error.msg, error.colno)) from None
-    except (ValueError, RecursionError):
-        raise BadRecordError("the JSON is nested too deeply, or has a huge number") from None
+    except (ValueError, RecursionError) as error:
+        raise BadRecordError(records.broken_json(error, getattr(error, "colno", 1))) from None
 
 
 def _plain_columns(lines: list[bytes], keys: Sequence[str]) -> list[records.Column] | None:

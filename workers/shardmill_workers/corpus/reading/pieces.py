@@ -40,7 +40,6 @@ def divisible_format(head: bytes, location: str, options: ReadOptions) -> Format
     if compression_of(head) or not is_utf8(head, options.encoding) or has_only_returns:
         return None
     try:
-        detection.refuse_foreign(head)
         found = detection.text_format(head, location, options)
     except BadFileError:
         return None  # reading it reports that
@@ -60,7 +59,6 @@ def open_piece(
         blocks = lines.owned_blocks(source, piece.start, piece.stop)
         return found, lines.read_lines(blocks, keys, as_json=found == "jsonl")
     head, blocks = unpacker.unpacked(source.blocks(piece.start, piece.stop))
-    detection.refuse_foreign(head)
     if not is_utf8(head, options.encoding):
         head, blocks = peek(as_utf8(blocks, options.encoding))
     found = detection.text_format(head, piece.file.location, options)

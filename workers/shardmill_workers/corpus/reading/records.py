@@ -20,6 +20,7 @@ Records = Iterator[tuple[int, object]]
 
 _MISSING = object()
 _MOST_KEYS_SHOWN = 8
+_BEYOND_THE_PARSER = "nested too deeply, or a huge number,"
 _OTHER = "of another type"
 _RECORD_OVERHEAD = 16
 _KINDS = {type(None): "null", bool: "a boolean", int: "a number", float: "a number"}
@@ -98,7 +99,8 @@ def has_key(record: object, key: str) -> bool:
     return look_up(record, key) is not _MISSING
 
 
-def broken_json(message: str, column: int) -> str:
+def broken_json(error: object, column: int) -> str:
+    message = error if isinstance(error, str) else getattr(error, "msg", _BEYOND_THE_PARSER)
     return f"broken JSON ({message.removesuffix(' at').lower()} at column {column:,})"
 
 

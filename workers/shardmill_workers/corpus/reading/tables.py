@@ -17,7 +17,6 @@ from shardmill_workers.sizes import MIB
 
 _MOST_ROWS_AT_ONCE = 512
 _BATCH_BYTES = 8 * MIB
-_LAZY = {"buffer_size": 4 * MIB, "pre_buffer": False, "page_checksum_verification": True}
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -41,8 +40,9 @@ class _File(io.RawIOBase):
         return len(data)
 
 
-def _opened(source: SourceFile, buffer: int = 1) -> io.BufferedReader:
-    return io.BufferedReader(_File(source), buffer)
+def _parquet_file(source: SourceFile, **options: Any) -> pq.ParquetFile:
+    options |= {"buffer_size": 4 * MIB, "pre_buffer": False, "page_checksum_verification": True}
+    return pq.ParquetFile(io.BufferedReader(_File(source), 1), **options)
 
 
 def _columns(names: Sequence[str], keys: Sequence[str]) -> list[str]:
@@ -69,7 +69,7 @@ def _rows_at_once(rows: int, size: int) -> int:
 
 def _longest_value(source: SourceFile, file: pq.ParquetFile, group: int, path: str) -> int:
     """Of a column's dictionary, all of which comes with the first row."""
-    coded = pq.ParquetFile(_opened(source), metadata=file.metadata, read_dictionary=[path], **_LAZY)
+    coded = _parquet_file(source, metadata=file.metadata, read_dictionary=[path])
     values = next(coded.iter_batches(1, [group], [path], use_threads=False)).column(0)
     while not pa.types.is_dictionary(values.type) and values.type.num_fields:
         values = values.field(0) if pa.types.is_struct(values.type) else values.values
@@ -99,7 +99,7 @@ def _expanded_size(source: SourceFile, file: pq.ParquetFile, group: int, columns
 
 def _parquet_rows(start: int, stop: int, source: SourceFile, keys: Sequence[str]) -> Records:
     """A range takes the row groups whose share of the rows begins in its share of the bytes."""
-    file = pq.ParquetFile(_opened(source), **_LAZY)
+    file = _parquet_file(source)
     try:
         columns = _columns(file.schema_arrow.names, keys)
     except BadFileError:
@@ -121,7 +121,7 @@ def _parquet_rows(start: int, stop: int, source: SourceFile, keys: Sequence[str]
 
 
 def _arrow_rows(source: SourceFile, keys: Sequence[str]) -> Records:
-    stream = _opened(source, MIB)
+    stream = io.BufferedReader(_File(source), MIB)
     is_stream = bytes(source.read(0, 6)) != b"ARROW1"
     options = pa.ipc.IpcReadOptions(use_threads=False)
     if is_stream:
