@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", TORCHDYNAMO_DISABLE="1")
+os.environ.update(MASTER_ADDR="127.0.0.1")  # Accelerate asks for it, though ranks meet in a file
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import torch

@@ -50,7 +50,7 @@ _ODD = "--model qwen2 --groups 2 --freeze 0.mlp.up --buffers"
 CASES = {
     "deepspeed": Case("z2-plain-dp3", "deepspeed", _TAG, "*rank_1_*", 3, is_thorough=True),
     "dcp": _fsdp("--dp 3 --threads 2", ranks=3),
-    "dcp-hsdp": _fsdp("--dp 2 --replicas 2 --model mixtral --own-metadata", ranks=2),
+    "dcp-hsdp": _fsdp("--dp 2 --replicas 2 --model mixtral --own-metadata", ranks=4),
     "dcp-tp": _fsdp("--dp 2 --tp 2", ranks=4),
     "dcp-odd": _fsdp(f"--dp 2 --by-columns {_ODD}", ranks=2, tied=_TIED),
     "titan": Case(

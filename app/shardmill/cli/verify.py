@@ -1,9 +1,11 @@
 """`shardmill verify`."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
+from shardmill._printable import printable
 from shardmill.cli.checkpoint_options import (
     ModelKey,
     SourceOrDataset,
@@ -16,27 +18,32 @@ from shardmill.cli.job_command import job_command
 from shardmill_workers.checkpoint.requests import VerifyRequest
 
 
+def _lines(result: dict[str, Any]) -> Iterator[str]:
+    for damaged in result["damaged"]:
+        is_named = damaged["file"] in damaged["problem"]
+        place = "" if is_named else f"{damaged['file']}: "
+        yield f"damaged: {place}{damaged['problem']}"
+    for name in result["missing_files"]:
+        yield f"missing: {name}"
+    for name in result["non_finite"]:
+        yield f"NaN or infinity: {name}"
+    for different in result["different"]:
+        yield f"different: {different['name']} {different['problem']}"
+    for close in (closes := result.get("within_tolerance", ())):
+        yield f"within tolerance: {close['name']} {close['problem']}"
+    if result["ok"]:
+        likeness = "is close to" if closes else "equals"
+        verdict = f"{likeness} {result['converted']}" if result["converted"] else "is sound"
+        counts = f"{result['files']:,} files, {result['tensors']:,} tensors"
+        yield f"{result['source']} {verdict}: {counts}"
+
+
 def _show(result: dict[str, Any]) -> None:
     if result.get("type") == "dataset":
         show_verification(result)
         return
-    for damaged in result["damaged"]:
-        is_named = damaged["file"] in damaged["problem"]
-        print("damaged:", *([] if is_named else [f"{damaged['file']}:"]), damaged["problem"])
-    for name in result["missing_files"]:
-        print(f"missing: {name}")
-    for name in result["non_finite"]:
-        print(f"NaN or infinity: {name}")
-    for different in result["different"]:
-        print(f"different: {different['name']} {different['problem']}")
-    for close in result.get("within_tolerance", ()):
-        print(f"within tolerance: {close['name']} {close['problem']}")
-    if result["ok"]:
-        verdict = f"equals {result['converted']}" if result["converted"] else "is sound"
-        print(
-            f"{result['source']} {verdict}: "
-            f"{result['files']:,} files, {result['tensors']:,} tensors"
-        )
+    for line in _lines(result):
+        print(printable(line))
 
 
 @job_command(_show)

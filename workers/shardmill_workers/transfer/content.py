@@ -142,7 +142,14 @@ Part = Read | Derived
 def reads_of(part: Part) -> list[Read]:
     if not isinstance(part, Derived):
         return [part]
-    return [read for parts in part.inputs for inner in parts for read in reads_of(inner)]
+    reads: list[Read] = []
+    for parts in part.inputs:
+        for inner in parts:
+            if isinstance(inner, Derived):
+                reads += reads_of(inner)
+            else:
+                reads.append(inner)
+    return reads
 
 
 def value_of(part: Part, notes: Notes) -> Buffer:

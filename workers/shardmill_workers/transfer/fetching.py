@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
+from operator import attrgetter
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
@@ -41,7 +42,7 @@ class _Request:
 def _touching(runs: Sequence[Run]) -> list[_Request]:
     requests: list[_Request] = []
     request = None
-    for run in sorted(runs, key=lambda run: (run.entry.number, run.start)):
+    for run in sorted(runs, key=attrgetter("entry.number", "start")):
         file, start = run.entry.file, run.entry.offset + run.start
         stop = start + run.length
         if (
@@ -59,13 +60,14 @@ def _touching(runs: Sequence[Run]) -> list[_Request]:
 
 def _gaps_to_bridge(requests: Sequence[_Request]) -> set[int]:
     """The requests to join to the one before: the nearest first, until they waste a window."""
-    gaps, allowance = [], 0
+    gaps, allowance, file, most = [], 0, None, 0
     for index, (before, request) in enumerate(pairwise(requests), 1):
         if before.file is request.file and (gap := request.start - before.stop) > 0:
-            traits = storage.traits(request.file.location)
-            if gap <= traits.gap_bytes:
+            if request.file is not file:
+                traits = storage.traits((file := request.file).location)
+                most, allowance = traits.gap_bytes, max(allowance, traits.window_bytes)
+            if gap <= most:
                 gaps.append((gap, index))
-                allowance = max(allowance, traits.window_bytes)
     return {index for gap, index in sorted(gaps) if (allowance := allowance - gap) >= 0}
 
 
@@ -83,6 +85,11 @@ def _coalesce(runs: Sequence[Run]) -> list[_Request]:
 
 
 def _distribute(request: _Request, data: memoryview, log: ReadLog) -> None:
+    if len(request.runs) == 1:  # as each of a transposed tile's thousands is
+        (run,) = request.runs
+        run.data, run.crc = data, crc32(data)
+        log.add(run.entry, (run.start, run.length, run.crc))
+        return
     for entry, grouped in groupby(request.runs, key=lambda run: run.entry):
         runs, base = list(grouped), entry.offset - request.start
         crc, first, position = 0, runs[0].start, runs[0].start
@@ -137,10 +144,9 @@ async def fetch(reads: Sequence[Read], log: ReadLog, notes: Notes) -> None:
 
 async def _fetch_runs(runs: Sequence[Run], log: ReadLog) -> None:
     by_store: defaultdict[tuple[str, ...], list[_Request]] = defaultdict(list)
-    for request in _coalesce(runs):
-        location = request.file.location
+    for location, alike in groupby(_coalesce(runs), key=attrgetter("file.location")):
         store = locations.split_url(location)[:2] if locations.is_url(location) else ()
-        by_store[store].append(request)
+        by_store[store] += alike
     for requests in by_store.values():
         ranges = [ByteRange(r.file, r.start, r.stop - r.start) for r in requests]
         for request, data in zip(requests, await storage.read_ranges(ranges), strict=True):

@@ -13,7 +13,7 @@ from shardmill_workers.sizes import KIB, MIB
 from shardmill_workers.storage import Buffer
 from shardmill_workers.transfer.content import PART_BYTES, Content, Derived, Notes, Part, overlaps
 
-_TRANSPOSED_TILE_BYTES = 8 * MIB
+_TRANSPOSED_TILE_BYTES = 16 * MIB
 """A transposed tile is read as one run for each of its columns, so it must be large."""
 _LEAST_DIRECT_BYTES = 32 * KIB
 """Runs this long are passed on as they are."""

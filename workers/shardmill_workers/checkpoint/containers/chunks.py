@@ -113,6 +113,8 @@ class _Layout(NamedTuple):
     view: View
     size: int
     has_crc: bool
+    is_plain: bool
+    """Whether its storage is just its elements, in order."""
 
 
 _layouts: dict[tuple[int, int, DType], _Layout] = {}
@@ -128,13 +130,7 @@ class _Chunk(Enclosed):
     def key(self) -> object:
         return self.span.number, self.span.offset, self.span.size, self.size, self.dtype
 
-    def _find(self, head: Buffer, tail: Buffer) -> tuple[_Layout, int | None]:
-        """The layout, and the CRC of the data."""
-        kind = self.span.size, self.size, self.dtype
-        if (known := _layouts.get(kind)) and bytes(head[: len(known.head)]) == known.head:
-            after = tail[len(known.head) + known.size - self.span.size :][:8]
-            if after[:4] == zip_records.DESCRIPTOR_MAGIC:
-                return known, int.from_bytes(after[4:], "little") if known.has_crc else None
+    def _parse(self, head: Buffer, tail: Buffer) -> tuple[_Layout, int | None]:
         tree, _, entries = _open(head, tail, self.span.size)
         if (view := as_view(tree)) is None or (view.dtype, view.nbytes) != (self.dtype, self.size):
             raise ValueError("it is not the tensor that the metadata describes")
@@ -143,19 +139,25 @@ class _Chunk(Enclosed):
             raise ValueError("it holds more than one tensor")
         if len(_layouts) >= _MOST_LAYOUTS:
             _layouts.clear()
-        layout = _layouts[kind] = _Layout(bytes(head[: entry.offset]), view, entry.size, has_crc)
+        is_plain = entry.size == self.size and view.is_contiguous
+        layout = _Layout(bytes(head[: entry.offset]), view, entry.size, has_crc, is_plain)
+        _layouts[self.span.size, self.size, self.dtype] = layout
         return layout, entry.crc if has_crc else None
 
     def _report(self, problem: object, notes: Notes) -> None:
         where = f"its chunk at byte {self.span.offset:,}"
         notes.add((DAMAGED, f"{self.span.file.location}\0{where} {problem}"))
 
-    def _find_or_report(
-        self, head: Buffer, tail: Buffer, notes: Notes
-    ) -> tuple[_Layout, int | None] | None:
+    def _find(self, head: Buffer, tail: Buffer, notes: Notes) -> tuple[_Layout, int | None] | None:
+        """The layout, and the CRC of the data. None, and a note, if it is damaged."""
+        known = _layouts.get((self.span.size, self.size, self.dtype))
+        if known and bytes(head[: len(known.head)]) == known.head:
+            after = tail[len(known.head) + known.size - self.span.size :][:8]
+            if after[:4] == zip_records.DESCRIPTOR_MAGIC:
+                return known, int.from_bytes(after[4:], "little") if known.has_crc else None
         try:
             with blame_file("it", "torch writes it"):
-                return self._find(head, tail)
+                return self._parse(head, tail)
         except (DamagedFileError, UnsupportedError) as error:
             self._report(f"cannot be read ({str(error).partition('; ')[0]})", notes)
             return None
@@ -165,21 +167,21 @@ class _Chunk(Enclosed):
         return [Run(self.span, 0, length), Run(self.span, self.span.size - length, length)]
 
     def open(self, probes: Sequence[Run], notes: Notes) -> tuple[Content, Entry | None]:
-        if (found := self._find_or_report(probes[0].data, probes[1].data, notes)) is None:
+        if (found := self._find(probes[0].data, probes[1].data, notes)) is None:
             return Zeros(self.size), None
-        (head, view, size, _), crc = found
+        (head, view, size, _, _), crc = found
         span = self.span
         entry = Entry(span.number + 1, span.file, "", span.offset + len(head), size, crc)
         return viewed(view, Stored(entry, 0, size)).content, entry
 
     def _unpack(self, start: int, stop: int, whole: Buffer, notes: Notes) -> Buffer:
-        if (found := self._find_or_report(whole, whole, notes)) is None:
+        if (found := self._find(whole, whole, notes)) is None:
             return bytes(stop - start)
-        (head, view, size, _), crc = found
+        (head, view, size, _, is_plain), crc = found
         data = memoryview(whole)[len(head) : len(head) + size]
         if crc is not None and crc32(data) != crc:
             self._report("fails its CRC", notes)
-        if size == self.size and view.is_contiguous:
+        if is_plain:
             return data[start:stop]
         content = viewed(view, Constant(bytes(data))).content
         return b"".join(value_of(part, notes) for part in content.parts(start, stop))

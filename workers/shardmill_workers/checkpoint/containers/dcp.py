@@ -36,7 +36,7 @@ from shardmill_workers.transfer.fetching import peek
 
 METADATA_FILE = ".metadata"
 MOST_METADATA_BYTES = 2 * GIB
-_RANK_METADATA = re.compile(r"__\d+\.metadata")
+_RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 _DATA_FILE = re.compile(r"__(\d+)_\d+\.distcp")
 
 Path = tuple[str | int, ...]
@@ -183,11 +183,16 @@ def _natural(name: str) -> list[int | str]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"([0-9]{1,18})", name)]
 
 
+def _metadata_names(folder: Folder) -> list[str]:
+    """Without collectives, each rank that writes data writes its own."""
+    if METADATA_FILE in folder.files or not any(map(_RANK_METADATA.fullmatch, folder.files)):
+        return [METADATA_FILE]
+    matches = (_RANK_METADATA.fullmatch(n) or _DATA_FILE.fullmatch(n) for n in folder.files)
+    return sorted({f"__{match[1]}.metadata" for match in matches if match}, key=_natural)
+
+
 async def read_dcp(folder: Folder, reader: Reader) -> Dcp:
-    names = [name for name in folder.files if _RANK_METADATA.fullmatch(name)]
-    metadata = folder.require(
-        names if names and METADATA_FILE not in folder.files else [METADATA_FILE]
-    )
+    metadata = folder.require(_metadata_names(folder))
     origin = metadata[0].location
     if sum(file.size for file in metadata) > MOST_METADATA_BYTES:
         raise DamagedFileError(f"{origin} is over the limit of {MOST_METADATA_BYTES // GIB} GiB")

@@ -103,7 +103,9 @@ class _Table:
                 {},
             )
             *kind, chunks = self.items.setdefault(str(key), own)
-            if tuple(kind) != own[:3] or len(item.size) > _MOST_DIMENSIONS:
+            if len(item.size) > _MOST_DIMENSIONS:
+                raise ValueError(f"{key} has over {_MOST_DIMENSIONS} dimensions")
+            if tuple(kind) != own[:3]:
                 raise ValueError(f"it disagrees with another rank's on {key}")
             # Each rank's own metadata lists the replicas that it holds.
             earlier, count = set(chunks), 0

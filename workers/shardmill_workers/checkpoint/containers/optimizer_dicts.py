@@ -59,6 +59,11 @@ def find_optimizers(
         elif len(name) == 1:
             value = as_number(pickled(value)) if isinstance(value, Tensor) else value
             optimizers[root].groups.setdefault(key, {})[name[0]] = value
+    for saved in optimizers.values():  # DCP turns the keys of a dict into text
+        listed = (group.get("params") for group in saved.groups.values())
+        members = (key for own in listed if isinstance(own, list | tuple) for key in own)
+        numbers: dict[Key, int] = {str(key): key for key in members if type(key) is int}
+        saved.states = {numbers.get(key, key): own for key, own in saved.states.items()}
     return optimizers, rest
 
 

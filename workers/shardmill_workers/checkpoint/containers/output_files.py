@@ -48,3 +48,4 @@ class OutputFiles:
         self.outputs += other.outputs
         self.markers += other.markers
         self.rivals += other.rivals
+        self.side_files += other.side_files

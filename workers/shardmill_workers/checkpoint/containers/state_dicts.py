@@ -34,6 +34,7 @@ _BUFFER = re.compile(
     r"|e_score_correction_bias|tokens_per_expert)$"
 )
 _NOT_MODELS = re.compile(r"rng|random|data_?loader|sampler|schedul|scaler|callback|loops", re.I)
+_PLAIN_WORDS = {"model", "module", "net", "state", "dict"}
 _STEP_KEYS = ("global_step", STEP, "iteration", "global_steps")
 _TITAN_NAME = "tok_embeddings.weight"
 
@@ -150,20 +151,30 @@ async def find_ties(state: TrainingState) -> None:
     state.parameters = [p for p in state.parameters if p.name not in state.aliases]
 
 
+def _words(path: Path) -> set[str]:
+    return set(
+        re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", _dotted(path)).lower())
+    )
+
+
 def _own_optimizers(
-    optimizers: dict[Path, SavedOptimizer], model: Path, names: Mapping[str, Any], is_alone: bool
+    optimizers: dict[Path, SavedOptimizer], model: Path, names: Mapping[str, Any], leaves: Leaves
 ) -> list[SavedOptimizer]:
     """Beside several models, an optimizer is that model's whose key is most like its own."""
-    if is_alone:
-        return list(optimizers.values())
+    first = next(iter(names), None)
+    twins = [path[:-1] for path in leaves if path[-1] == first and path[:-1] != model]
+    # Of models that are alike, one with a plain key is the trained one; the rest average or guide.
+    own = _words(model) - _PLAIN_WORDS - {word for twin in twins for word in _words(twin)}
     fitting = {
-        root: saved
+        root: len(own & _words(root))
         for root, saved in optimizers.items()
         if all(type(name) is int or name in names for name in saved.states)
     }
-    words = set(re.findall(r"[a-z]+|\d+", _dotted(model).lower()))
-    likeness = {r: len(words & set(re.findall(r"[a-z]+|\d+", _dotted(r).lower()))) for r in fitting}
-    return [fitting[root] for root in fitting if likeness[root] == max(likeness.values())]
+    best = max(fitting.values(), default=0)
+    if twins and not best:
+        others = {word for twin in twins for word in _words(twin)} - _words(model) - _PLAIN_WORDS
+        fitting = {root: 0 for root in fitting if not own and not others & _words(root)}
+    return [optimizers[root] for root in fitting if fitting[root] == best]
 
 
 async def read_state(
@@ -185,9 +196,12 @@ async def read_state(
     tensors = {_dotted(p[depth:]): value for p, value in own.items() if isinstance(value, Tensor)}
     ties = ((path, stored) for path, stored in (twins or {}).items() if path in own)
     state = weights_only(tensors, {_dotted(a[depth:]): _dotted(b[depth:]) for a, b in ties})
-    if chosen := _own_optimizers(optimizers, root, tensors, model_key is None):
+    chosen = list(optimizers.values())
+    if chosen := chosen if model_key is None else _own_optimizers(optimizers, root, tensors, rest):
         attach(state, chosen, origin)
         await find_ties(state)
+    elif optimizers:
+        state.no_optimizer = f"no optimizer in {origin} is clearly that of {model_key}"
 
     others = {p: v for p, v in rest.items() if p not in own or not isinstance(v, Tensor)}
     values = {p: pickled(v) if isinstance(v, Tensor) else v for p, v in others.items()}

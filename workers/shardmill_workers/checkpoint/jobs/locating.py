@@ -157,6 +157,10 @@ async def locate(run: Folder, tag: str | None, model_key: str | None = None) -> 
             if stale
             else _nothing_here(run, candidates)
         )
+    if len(usable) > 1 and _STEP_FOLDER.fullmatch(run.name) and not stale:
+        raise ShardmillError(
+            f"{run.location} has several models: {names_of(run, usable)}; choose with --model-key"
+        )
     if len(usable) > 1:
         raise ShardmillError(
             f"{stale or run.location + ' has no `latest` file'}, and there are several "

@@ -21,13 +21,13 @@ from shardmill_workers.transfer.computed import DIFFERENT, Compared
 from shardmill_workers.transfer.content import Joined
 
 
-async def find_converted(location: str) -> Found:
+async def find_converted(location: str, model_key: str | None) -> Found:
     """Exported weights may lie in a run's folder, and a bundle has weights beside its tag."""
     folder, record = await open_folder(location), await read_record(location)
     framework = framework_of(folder)
     if framework and (record is None or record["options"].get("format") in framework.formats):
         return Found(folder, framework)
-    return await locate(folder, None)
+    return await locate(folder, None, model_key)
 
 
 async def _request_for(

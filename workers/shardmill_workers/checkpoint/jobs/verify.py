@@ -165,7 +165,9 @@ async def _read_opened(
 
 async def plan_verification(request: VerifyRequest) -> Plan:
     found, findings, reader = await find_source(request), _Findings(), Reader(is_thorough=True)
-    other = await find_converted(request.converted) if request.converted else None
+    other = (
+        await find_converted(request.converted, request.model_key) if request.converted else None
+    )
     if other and locations.resolve(other.folder.title) == locations.resolve(found.folder.title):
         found = await find_original(request.source, found.folder)
     patterns = await read_user_patterns(request.tp_patterns)

@@ -11,6 +11,9 @@ from shardmill_workers.transfer.computed import Cast, Compared
 from shardmill_workers.transfer.content import Content, Joined, Note, Slice, Zeros, overlaps
 from shardmill_workers.transfer.strided import Axis, Interleaved, Strided, merged_axes
 
+_MOST_CUTS_PER_PIECE = 64
+"""On average. Keeps the time linear for pieces that a stranger has placed."""
+
 
 def _with(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
@@ -250,6 +253,9 @@ def _assemble(
         return first.equal_to(others, replicas) if replicas else first
     spans = [(offsets[axis], offsets[axis] + piece.shape[axis]) for offsets, piece in pieces]
     bounds = sorted({0, shape[axis]}.union(*spans))
+    cuts = sum(bisect_left(bounds, stop) - bisect_left(bounds, start) for start, stop in spans)
+    if cuts > _MOST_CUTS_PER_PIECE * len(pieces):
+        raise ValueError("the pieces overlap, or lie in nothing like a grid")
     slabs: list[list[tuple[Shape, Tensor]]] = [[] for _ in bounds[1:]]
     for (offsets, piece), (start, stop) in zip(pieces, spans, strict=True):
         for index in range(bisect_left(bounds, start), bisect_left(bounds, stop)):

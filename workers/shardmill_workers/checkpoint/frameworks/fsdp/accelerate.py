@@ -33,7 +33,11 @@ _OPTIMIZER = re.compile(r"optimizer(?:_(\d+))?(?:\.bin)?")
 
 
 def detect(folder: Folder) -> bool:
-    return any(name.startswith("pytorch_model_fsdp") for name in (*folder.files, *folder.folders))
+    """Without FSDP too, Accelerate saves an `optimizer.bin`, beside weights of other names."""
+    names = (*folder.files, *folder.folders)
+    if OPTIMIZER_FOLDER in names or any(name.startswith("pytorch_model_fsdp") for name in names):
+        return True
+    return "optimizer.bin" in names and not any("model" in name for name in names)
 
 
 def _numbered(folder: Folder, pattern: re.Pattern[str]) -> dict[str, int]:
@@ -43,6 +47,11 @@ def _numbered(folder: Folder, pattern: re.Pattern[str]) -> dict[str, int]:
 
 def _choose_model(folder: Folder, key: str | None) -> str:
     models = _numbered(folder, _MODEL)
+    if not models and not any(name.startswith("pytorch_model_fsdp") for name in folder.files):
+        is_sharded = OPTIMIZER_FOLDER in folder.folders
+        raise MissingFilesError(
+            folder.location, [MODEL_FOLDER if is_sharded else "pytorch_model_fsdp.bin"]
+        )
     if not models:
         raise UnsupportedError(
             f"{folder.location} holds each rank's own state dict, which is not supported; "
@@ -85,10 +94,11 @@ async def read(folder: Folder, reader: Reader, wanted: Wanted) -> Source:
     model, parts = _choose_model(folder, wanted.model_key), _Parts(folder, reader)
     models, optimizers = _numbered(folder, _MODEL), _numbered(folder, _OPTIMIZER)
     await parts.add(model, "model")
+    own = [name for name in optimizers if len(models) == 1 or optimizers[name] == models[model]]
+    if wanted.optimizer and not optimizers and SCHEDULER_FILE in folder.files:
+        raise MissingFilesError(folder.location, [OPTIMIZER_FOLDER])
     warnings = []
-    for name in (
-        name for name in optimizers if len(models) == 1 or optimizers[name] == models[model]
-    ):
+    for name in own:
         try:
             await parts.add(name, f"optimizer{optimizers[name] or ''}")
         except DamagedFileError as error:
@@ -107,8 +117,4 @@ async def read(folder: Folder, reader: Reader, wanted: Wanted) -> Source:
     ):
         state.scheduler = (await reader.open(file, scalars=True)).tree
     facts = {"layout": "sharded" if parts.ranks else "full", "ranks": list(parts.ranks.values())}
-    own = [
-        model,
-        *(name for name in optimizers if len(models) == 1 or optimizers[name] == models[model]),
-    ]
-    return Source(folder, state, folder.location, own, facts)
+    return Source(folder, state, folder.location, [model, *own], facts)

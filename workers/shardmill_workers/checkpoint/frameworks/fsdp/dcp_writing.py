@@ -6,6 +6,7 @@ from typing import Any
 from shardmill_workers.checkpoint.containers.dcp_writer import DcpWriter
 from shardmill_workers.checkpoint.containers.folder import TRAINER_STATE, Folder
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
+from shardmill_workers.checkpoint.containers.schedules import portable_schedule
 from shardmill_workers.checkpoint.containers.torch_writer import torch_file
 from shardmill_workers.checkpoint.frameworks.fsdp.accelerate import (
     MODEL_FOLDER,
@@ -24,11 +25,9 @@ from shardmill_workers.checkpoint.tensor import Tensor
 from shardmill_workers.checkpoint.tensor.pickled import as_number, float_tensor, scalar_tensor
 from shardmill_workers.transfer.outputs import Output
 
-_ADAM_DEFAULTS = {
-    **dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False),
-    **dict.fromkeys(("foreach", "fused")),
-}
-"""`dcp.load` asks for every setting of torch's Adam, which other implementations lack."""
+_DEFAULTS = {"maximize": False, "differentiable": False, "foreach": None, "fused": None}
+_ADAM_DEFAULTS = {**_DEFAULTS, "amsgrad": False, "capturable": False}
+"""`dcp.load` asks for every setting of torch's optimizers, which other implementations lack."""
 
 
 def torch_states(parameter: Parameter) -> dict[str, Any]:
@@ -43,11 +42,14 @@ def torch_states(parameter: Parameter) -> dict[str, Any]:
 
 def torch_settings(group: dict[str, Any]) -> dict[str, Any]:
     settings = plain_settings(group)
-    if "betas" not in settings or "amsgrad" in settings:
-        return settings
-    # FusedAdam and Megatron decouple the decay unless they are told not to.
-    is_decoupled = settings.get("adam_w_mode", settings.get("adamw_mode", True))
-    known = _ADAM_DEFAULTS | {"decoupled_weight_decay": is_decoupled}
+    known: dict[str, Any] = _DEFAULTS if "dampening" in settings else {}
+    if "betas" in settings:
+        # FusedAdam and Megatron decouple the decay unless they are told not to. Of torch's own,
+        # only AdamW does, and it sets this itself.
+        is_decoupled = settings.get("adamw_mode", "amsgrad" not in settings)
+        known = _ADAM_DEFAULTS | {
+            "decoupled_weight_decay": settings.get("adam_w_mode", is_decoupled)
+        }
     return settings | {key: value for key, value in known.items() if key not in settings}
 
 
@@ -90,10 +92,7 @@ async def _trainer_folder(source: Source, state: TrainingState) -> OutputFiles:
     home = await Folder.read(source.home)
     if state.groups and TRAINER_STATE in home.files and SCHEDULER_FILE not in home.files:
         # Without one, the Trainer silently loads no optimizer. DeepSpeed's own saves no such file.
-        count, rates = state.step or 0, [group.get("lr") for group in state.groups]
-        schedule = {"last_epoch": count, "_step_count": count + 1, "_last_lr": rates}
-        tree = schedule | {"lr_lambdas": [None] * len(rates)}
-        files.outputs.append(Output(SCHEDULER_FILE, torch_file(tree)))
+        files.outputs.append(Output(SCHEDULER_FILE, torch_file(portable_schedule(state))))
     return files
 
 

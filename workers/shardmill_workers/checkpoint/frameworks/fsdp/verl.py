@@ -29,8 +29,9 @@ from shardmill_workers.formats.torch_pickle import as_view
 from shardmill_workers.storage import FileInfo, locations
 
 MODEL_FOLDER, CONFIG_FILE = "huggingface", "fsdp_config.json"
+ITERATION_FILE = "latest_checkpointed_iteration.txt"
 _FILE = re.compile(r"(model|optim|extra_state)_world_size_(\d+)_rank_\d+\.pt")
-_STEP_FOLDER = re.compile(r"global_step_(\d+)")
+STEP_FOLDER = re.compile(r"global_step_(\d+)")
 
 
 def file_name(kind: str, ranks: int, rank: int) -> str:
@@ -75,8 +76,6 @@ def _joined(
             yield from _joined(files, [tree[key] for tree in trees], (*path, key))
     elif whole := join_ranks(files, trees):
         yield path, whole
-    elif path[0] == "optimizer" and (tensor := files[0].tensor(trees[0])) and tensor.numel > 1:
-        yield path, tensor if len(files) == 1 else [trees[0]]  # a flat shard, as FSDP1's are
     else:
         if path[-1] == STEP and len(steps := {repr(as_number(tree)) for tree in trees}) > 1:
             raise DamagedFileError(
@@ -84,6 +83,15 @@ def _joined(
                 f"({name_some(sorted(steps))}): they are not from one save"
             )
         yield from flatten(files[0], trees[0], path)
+
+
+def _has_flat_states(file: TorchFile, model: TorchFile) -> bool:
+    """FSDP2's moments are `DTensor`s. FSDP1's are stretches of its flat parameters."""
+    with blame_file(file.location):
+        held = [value for own in file.tree.get("state", {}).values() for value in own.values()]
+        is_plain = any((view := as_view(value)) and view.shape for value in held)
+        is_sharded = not all(map(as_view, model.tree.values()))
+        return is_plain and is_sharded and not any(map(describe_mesh, held))
 
 
 async def _open(folder: Folder, reader: Reader, kind: str, ranks: int) -> list[TorchFile]:
@@ -117,12 +125,19 @@ async def read(folder: Folder, reader: Reader, wanted: Wanted) -> Source:
         if wanted.optimizer and "extra_state" in kinds
         else []
     )
+    is_flat = ranks > 1 and any(_has_flat_states(file, models[0]) for file in optimizers)
     leaves: Leaves = {}
-    for key, files in (("model", models), ("optimizer", optimizers))[: 1 + bool(optimizers)]:
-        with blame_file(f"{files[0].location}, or another rank's,"):
-            leaves.update(_joined(files, [file.tree for file in files], (key,)))
+    for key, files in (("model", models), ("optimizer", [] if is_flat else optimizers)):
+        if files:
+            with blame_file(f"{files[0].location}, or another rank's,"):
+                leaves.update(_joined(files, [file.tree for file in files], (key,)))
     first = models[0].tree
     state = await read_state(leaves, folder.location, None, twins_in({"model": first}, local_view))
+    if is_flat:
+        state.no_optimizer = (
+            f"{optimizers[0].location} holds FSDP1's flat moments, which do not say whose they "
+            "are (verl's strategy fsdp2 saves them by parameter)"
+        )
     mesh = next(filter(None, map(describe_mesh, first.values())), None)
     whole = {name for name, value in first.items() if as_view(value) and (mesh or ranks > 1)}
     state.native = VerlRun(
@@ -132,7 +147,9 @@ async def read(folder: Folder, reader: Reader, wanted: Wanted) -> Source:
     state.scheduler = extras[0].tree.get("lr_scheduler") if extras else None
     state.excludes_frozen = all("lora_" in name for name in first)
     home = locations.parent(folder.location)
-    if match := _STEP_FOLDER.fullmatch(locations.name(home)) or _STEP_FOLDER.fullmatch(folder.name):
+    if match := STEP_FOLDER.fullmatch(locations.name(home)):
+        state.step, home = int(match[1]), locations.parent(home)
+    elif match := STEP_FOLDER.fullmatch(folder.name):
         state.step = int(match[1])
     held = [
         {

@@ -4,10 +4,12 @@ import json
 from typing import Any
 
 from shardmill_workers import storage
-from shardmill_workers.checkpoint.containers.folder import RECORD_FILE, refuse_broken_links
+from shardmill_workers.checkpoint.containers.folder import RECORD_FILE, Folder, refuse_broken_links
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
+from shardmill_workers.checkpoint.containers.schedules import portable_schedule
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.containers.torch_writer import torch_file
+from shardmill_workers.checkpoint.frameworks.fsdp import verl
 from shardmill_workers.checkpoint.frameworks.fsdp.dcp_writing import (
     torch_settings,
     torch_states,
@@ -16,11 +18,13 @@ from shardmill_workers.checkpoint.frameworks.fsdp.dcp_writing import (
 from shardmill_workers.checkpoint.frameworks.fsdp.shards import new_dtensor, new_mesh
 from shardmill_workers.checkpoint.frameworks.fsdp.verl import (
     CONFIG_FILE,
+    ITERATION_FILE,
     MODEL_FOLDER,
+    STEP_FOLDER,
     VerlRun,
     file_name,
 )
-from shardmill_workers.checkpoint.frameworks.interface import Source
+from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.checkpoint.state import TrainingState
 from shardmill_workers.checkpoint.tensor import Tensor
 from shardmill_workers.checkpoint.tensor.pickled import pickled
@@ -82,7 +86,7 @@ async def _add_own_files(files: OutputFiles, source: Source, reader: Reader) -> 
             files.add_side_file(name, reader.whole_file(file))
 
 
-async def write_verl(source: Source, ranks: int, is_bundle: bool, reader: Reader) -> OutputFiles:
+async def _model_files(source: Source, ranks: int, reader: Reader) -> OutputFiles:
     _require_positions(state := source.state)
     files = OutputFiles([], [], result={"dp": ranks}, rivals=["*_world_size_*_rank_*.pt"])
     if isinstance(run := state.native, VerlRun):
@@ -99,12 +103,42 @@ async def write_verl(source: Source, ranks: int, is_bundle: bool, reader: Reader
         extra = (
             [extras[rank % len(extras)]]
             if extras
-            else torch_file({"lr_scheduler": state.scheduler})
+            else torch_file({"lr_scheduler": portable_schedule(state) if state.groups else None})
         )
         files.outputs.append(Output(file_name("extra_state", ranks, rank), extra))
     files.markers.append(file_name("model", ranks, 0))
     files.add_marker(CONFIG_FILE, json.dumps({"FSDP_version": 2, "world_size": ranks}).encode())
-    if is_bundle:
-        files.move_into(source.folder.name if run.extras else "actor")
-        files.bundle = "run" if run.extras else None
+    return files
+
+
+async def _add_step_files(files: OutputFiles, source: Source, ranks: int, reader: Reader) -> None:
+    """The data loader's state, and the other models of the step, such as PPO's critic."""
+    step = await Folder.read(locations.parent(source.folder.location))
+    refuse_broken_links(step.listing.broken)
+    for name, file in step.files.items():
+        if not name.startswith("."):
+            files.add_side_file(name, reader.whole_file(file))
+    for name in sorted(step.folders.keys() - {source.folder.name}):
+        if verl.detect(folder := await step.below(name)) and RECORD_FILE not in folder.files:
+            other = await verl.read(folder, reader, Wanted())
+            other.state.require_optimizer_states()
+            source.state.signature += other.state.signature
+            (own := await _model_files(other, ranks, reader)).move_into(name)
+            files.take(own)
+
+
+async def write_verl(source: Source, ranks: int, is_bundle: bool, reader: Reader) -> OutputFiles:
+    """A bundle is a run's folder: what verl's trainer takes as `default_local_dir`."""
+    files, step = await _model_files(source, ranks, reader), source.state.step or 0
+    if not is_bundle:
+        return files
+    is_own = isinstance(source.state.native, VerlRun)
+    if is_own and STEP_FOLDER.fullmatch(locations.name(locations.parent(source.folder.location))):
+        files.move_into(source.folder.name)
+        await _add_step_files(files, source, ranks, reader)
+    elif not is_own or not STEP_FOLDER.fullmatch(source.folder.name):  # SFT saves no "actor"
+        files.move_into("actor")
+    files.move_into(tag := f"global_step_{step}")
+    files.add_marker(ITERATION_FILE, str(step).encode())
+    files.result["tag"] = tag
     return files

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from shardmill_workers.checkpoint.containers.schedules import portable_schedule
 from shardmill_workers.checkpoint.containers.torch_file import TorchFile
 from shardmill_workers.checkpoint.frameworks.deepspeed.description import (
     Checkpoint,
@@ -45,7 +46,7 @@ def _with_new_optimizer(state: TrainingState) -> TrainingState:
 
     step = {STEP: pickled(float_tensor(0))}
     parameters = [started(p) if p.role == "trained" else p for p in state.parameters]
-    return replace(state, parameters=parameters, groups=[{}], step=0)
+    return replace(state, parameters=parameters, groups=[{}], step=0, scheduler=None)
 
 
 def _with_deepspeeds_groups(state: TrainingState) -> TrainingState:
@@ -87,7 +88,7 @@ def _model_states(state: TrainingState, groups: Sequence[Group], stage: int) -> 
         else pickled_shapes(state.having("frozen")),
         "frozen_param_fragments": None,
         "shared_params": dict(state.aliases),
-        "lr_scheduler": state.scheduler,
+        "lr_scheduler": portable_schedule(state),
         "skipped_steps": 0,
         "global_steps": state.step or 0,
         **({} if state.samples is None else {"global_samples": state.samples}),
