@@ -1,10 +1,13 @@
 """Each framework's own loader takes another's checkpoint, on other ranks, and trains on."""
 
 import json
+import shutil
 
 import pytest
 
+from shardmill_workers.errors import ShardmillError, UnsupportedError
 from tests.support.checkpoints import DATA, convert, verify
+from tests.support.files import read_tree
 from tests.support.frameworks import CASES
 
 
@@ -26,22 +29,22 @@ def converted(live, name, destination, **options):
     [
         ("dcp", {}, "--dp 2"),
         ("verl", {"stage": 3}, "--dp 2 --stage 3"),
-        ("dcp-tp", {"format": "zero", "dp": 3}, "--dp 3 --native"),
-        ("dcp-odd", {"format": "zero", "dp": 3, "stage": 3}, "--dp 3 --native --stage 3"),
         ("dcp-odd", {"format": "zero", "dp": 3}, "--dp 3 --native"),
+        ("dcp-odd", {"format": "zero", "dp": 3, "stage": 3}, "--dp 3 --native --stage 3"),
     ],
     ids=str,
 )
-def test_deepspeed_resumes_fsdp(live, name, options, run, tmp_path):
+def test_deepspeed_and_fsdp_resume_each_other(live, name, options, run, tmp_path):
     case = converted(live, name, tmp_path / "out", **options)
-    assert_resumes(live, "deepspeed", case, tmp_path / "out", run)
+    assert_resumes(live, "deepspeed", case, tmp_path / "out", f"{run} --save {tmp_path}/saved")
+    convert(tmp_path / "saved", tmp_path / "back", format="dcp")
+    ranks = 2 if "--dp 3" in run else 3
+    assert_resumes(live, "fsdp", case, tmp_path / "back", f"--dp {ranks} --with-groups")
 
 
-@pytest.mark.parametrize("name", ["verl", "dcp-odd"])
-def test_fsdp_resumes_what_went_through_deepspeed(live, name, tmp_path):
-    case = converted(live, name, tmp_path / "zero", format="zero", dp=5, stage=3)
-    convert(tmp_path / "zero", tmp_path / "out", format="dcp")
-    assert_resumes(live, "fsdp", case, tmp_path / "out", "--dp 2 --with-groups")
+def test_fsdp1_resumes_too(live, tmp_path):
+    case = converted(live, "dcp-tp", tmp_path / "out", format="dcp")
+    assert_resumes(live, "fsdp", case, tmp_path / "out", "--dp 3 --fsdp1")
 
 
 def test_the_judge_notices_lost_moments(live, tmp_path):
@@ -62,10 +65,37 @@ def test_accelerate_resumes_a_bundle(live, name, run, tmp_path):
     assert_resumes(live, "accelerate", case, tmp_path / "out", run)
 
 
-@pytest.mark.parametrize(("name", "dp"), [("verl", 2), ("dcp", 4)])
-def test_verl_resumes_on_other_ranks(live, name, dp, tmp_path):
-    case = converted(live, name, tmp_path / "out", format="verl", dp=dp)
-    assert_resumes(live, "verl", case, tmp_path / "out", f"--dp {dp}")
+def test_verl_resumes_another_frameworks_run(live, tmp_path):
+    case = converted(live, "dcp", tmp_path / "universal")
+    convert(tmp_path / "universal", tmp_path / "out", format="verl", dp=4, bundle=True)
+    assert (tmp_path / "out/latest_checkpointed_iteration.txt").read_text() == "3"
+    assert_resumes(live, "verl", case, tmp_path / "out/global_step_3/actor", "--dp 4")
+
+
+def test_a_verl_bundle_is_the_whole_run_on_other_ranks(live, tmp_path):
+    case, run, out = CASES["verl"].folder(live), tmp_path / "run", tmp_path / "out"
+    step = shutil.copytree(case / "checkpoint", run) / "global_step_3"
+    shutil.copytree(step / "actor", step / "critic")
+    options = {"format": "verl", "bundle": True, "if_needed": True}
+    with pytest.raises(ShardmillError, match=r"actor, critic.*--model-key"):
+        convert(run, out, dp=2, **options)
+    options["model_key"] = "actor"
+    assert convert(run, out, dp=3, **options)["folder"] == str(run)
+    assert convert(run, out, dp=2, **options)["converted"]
+    assert not convert(run, out, dp=2, **options)["converted"]
+
+    for name in ("global_step_3/data.pt", "latest_checkpointed_iteration.txt"):
+        assert (out / name).read_bytes() == (run / name).read_bytes()
+    actor, critic = (read_tree(out / "global_step_3" / name) for name in ("actor", "critic"))
+    assert actor == critic
+    assert "huggingface/config.json" in actor
+    assert verify(run, out, model_key="critic")["ok"]
+    assert_resumes(live, "verl", case, out / "global_step_3/actor", "--dp 2")
+
+
+def test_verls_flat_moments_are_refused_by_name(live, tmp_path):
+    with pytest.raises(UnsupportedError, match=r"optim_world_size_3_rank_0\.pt .*FSDP1"):
+        converted(live, "verl-fsdp1", tmp_path / "out", format="verl", dp=2)
 
 
 def test_a_trainer_run_goes_from_deepspeed_to_fsdp_and_back(live, tmp_path):

@@ -96,6 +96,7 @@ def load_accelerate(o: argparse.Namespace, model: nn.Module, optimizer: Any) -> 
 def load_verl(o: argparse.Namespace, model: nn.Module, optimizer: Any) -> None:
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0)
     ranks.verl_manager()(model, optimizer, schedule).load_checkpoint(str(o.output))
+    assert schedule.last_epoch == make_fsdp.STEPS, "the schedule starts anew"
 
 
 LOADERS = {"fsdp": load_moments, "accelerate": load_accelerate, "verl": load_verl}
@@ -128,6 +129,8 @@ def resume_deepspeed(o: argparse.Namespace, model: nn.Module, about: Any) -> tup
     optimizer = make_fsdp.new_optimizer(model, about)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     engine.load_checkpoint(str(o.output.parent), o.output.name)
+    if o.save:
+        engine.save_checkpoint(str(o.save))
 
     def step(loss: Tensor) -> None:
         engine.backward(loss)
@@ -169,6 +172,7 @@ def main() -> None:
     parser.add_argument("--replicas", type=int, default=1)
     parser.add_argument("--fsdp1", action="store_true")
     parser.add_argument("--native", action="store_true", help="DeepSpeed's ordinary loader")
+    parser.add_argument("--save", type=Path, help="deepspeed: save what was loaded here")
     parser.add_argument("--with-groups", action="store_true", help="fsdp: load the settings too")
     o = parser.parse_args()
     if o.verb == "hf":

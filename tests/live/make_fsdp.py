@@ -160,6 +160,7 @@ def write(o: argparse.Namespace, model: nn.Module, optimizer: Any) -> None:
             transformers.TrainerState(global_step=STEPS).save_to_json(folder / "trainer_state.json")
     elif o.writer == "verl":
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0)
+        schedule.last_epoch = STEPS
         manager = ranks.verl_manager()(model, optimizer, schedule)
         manager.save_checkpoint(str(run / f"global_step_{STEPS}/actor"), global_step=STEPS)
         if dist.get_rank() == 0:  # as verl's trainer does

@@ -16,7 +16,6 @@ import pytest
 from shardmill_workers.analysis.request import AnalyzeRequest
 from shardmill_workers.checkpoint.requests import (
     ConvertRequest,
-    Format,
     InspectRequest,
     VerifyRequest,
 )
@@ -39,11 +38,13 @@ SOURCE = "{inputs}/checkpoint"
 CORPUS = {"source": "{inputs}/corpus.jsonl", "tokenizer": "{inputs}/tokenizer.json"}
 REQUESTS = {
     **{
-        form: ConvertRequest(
-            source=SOURCE, destination="{out}/tag", format=form, dp=3 if form == "zero" else None
-        )
-        for form in get_args(Format)
+        form: ConvertRequest(source=SOURCE, destination="{out}/tag", format=form, dp=dp)
+        for form, dp in (("universal", None), ("zero", 3), ("dcp", None), ("verl", 2))
     },
+    "torch": ConvertRequest(source=SOURCE, destination="{out}/tag", format="torch"),
+    "from dcp": ConvertRequest(
+        source="{inputs}/titan", destination="{out}/tag", format="safetensors"
+    ),
     "inspect": InspectRequest(source=SOURCE, tensors=True),
     "verify": VerifyRequest(source=SOURCE),
     "preprocess": PreprocessRequest(**CORPUS, destination="{out}/corpus"),
@@ -102,6 +103,7 @@ def site(tmp_path_factory):
 
     inputs = tmp_path_factory.mktemp("inputs")
     upload(CHECKPOINT, inputs / "checkpoint")
+    upload(REPOSITORY / "tests/data/frameworks/titan-llama-dp2/checkpoint", inputs / "titan")
     words, chance = [f"word{number}" for number in range(500)], random.Random(1)
     with open(inputs / "corpus.jsonl", "w") as corpus:
         for _ in range(2500):

@@ -11,7 +11,7 @@ from shardmill_workers.checkpoint.jobs.comparison import Reading, values_of
 from shardmill_workers.checkpoint.jobs.frameworks import framework_of
 from shardmill_workers.checkpoint.jobs.locating import Found, locate, open_folder
 from shardmill_workers.checkpoint.jobs.opening import Opened, read_found
-from shardmill_workers.checkpoint.jobs.producing import produce
+from shardmill_workers.checkpoint.jobs.producing import reproduce
 from shardmill_workers.checkpoint.jobs.provenance import read_record, recorded_files
 from shardmill_workers.checkpoint.requests import ConvertRequest, VerifyRequest
 from shardmill_workers.checkpoint.state import TrainingState
@@ -81,7 +81,7 @@ async def pair(
     is_cut_alike = own_slices and other_slices and own_slices[0] == other_slices[0]
     expected = source.state
     if conversion and (conversion.bundle or not is_cut_alike):
-        files = await produce(source, conversion, reader)
+        files = await reproduce(source, conversion, reader)
         await _add_side_files(reading, files, location, reader)
         expected = files.holds or expected
     if own_slices and other_slices and is_cut_alike:  # which needs no patterns
