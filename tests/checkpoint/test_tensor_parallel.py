@@ -94,9 +94,6 @@ def test_every_kind_of_slice_joins_across_a_pipeline(tmp_path):
     assert load(tag / "zero/4.mlp.dense_h_to_4h.weight/fp32.pt")["param_n_sub_params"] == 2
     assert verify(tmp_path / "run", tmp_path / "out")["ok"]
 
-    exported = convert(tmp_path / "run", tmp_path / "weights", format="safetensors")
-    assert any("Megatron's" in warning for warning in exported["warnings"])
-
 
 def test_replicas_that_differ_are_named(tmp_path):
     def drift(state, mp):

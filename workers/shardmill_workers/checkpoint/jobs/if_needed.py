@@ -1,18 +1,25 @@
 """`--if-needed`: the two cases in which there is nothing to convert."""
 
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from shardmill_workers import storage
+from shardmill_workers.checkpoint.architectures.prefixes import names_in
+from shardmill_workers.checkpoint.containers.folder import Folder
+from shardmill_workers.checkpoint.containers.model_files import CONFIG_FILE
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
+from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.deepspeed.writing import universal, zero
-from shardmill_workers.checkpoint.frameworks.interface import Source
+from shardmill_workers.checkpoint.frameworks.huggingface.reading import read_weights
+from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.checkpoint.jobs import provenance
 from shardmill_workers.checkpoint.jobs.destination import find_pointers
 from shardmill_workers.checkpoint.jobs.locating import read_pointer
 from shardmill_workers.checkpoint.jobs.opening import Opened
-from shardmill_workers.checkpoint.requests import ConvertRequest
+from shardmill_workers.checkpoint.requests import WEIGHT_FORMATS, ConvertRequest
+from shardmill_workers.errors import DamagedFileError
 from shardmill_workers.pipeline.plan import FinishedPlan, Plan, Pointer, Run
 from shardmill_workers.pipeline.pointers import write_pointers
 from shardmill_workers.storage import locations
@@ -71,6 +78,19 @@ async def nothing_to_convert(
     return _Repointing(result=result, warnings=tuple(warnings), pointers=pointers)
 
 
+async def _has_same_names(request: ConvertRequest, planned: OutputFiles) -> bool:
+    """A bundle that kept a wrapper's names loads as random weights."""
+    if not (request.bundle and request.format in WEIGHT_FORMATS and planned.holds):
+        return True
+    if planned.result["adapter"]:
+        return True
+    folder = await Folder.read(request.destination)
+    with suppress(DamagedFileError):
+        held = names_in((await read_weights(folder, Reader(), Wanted(optimizer=False))).state)
+        return {parameter.name for parameter in planned.holds.parameters} <= set(held)
+    return False
+
+
 async def earlier_output(
     request: ConvertRequest, origin: dict[str, Any], planned: OutputFiles
 ) -> dict[str, Any] | None:
@@ -82,9 +102,15 @@ async def earlier_output(
     files = {locations.relative(file.location, request.destination): file for file in found}
     if any(name not in files or files[name].size != size for name, size in saved["files"].items()):
         return None
-    if saved["files"].keys() != {output.name for output in planned.outputs}:
+    # An output of the first release may be laid out otherwise; --overwrite brings it up to date.
+    may_differ = provenance.is_first_layout(saved) and not request.overwrite
+    if saved["files"].keys() != {output.name for output in planned.outputs} and not may_differ:
+        return None
+    if provenance.is_first_layout(saved) and not await _has_same_names(request, planned):
         return None
     for output in planned.side_files:
+        if may_differ and (output.name not in saved["files"] or output.name == CONFIG_FILE):
+            continue
         if output.size <= provenance.MOST_COMPARED_BYTES:
             expected = b"".join(await peek([Joined(output.contents())], output.size))
             if expected != bytes(await storage.read(files[output.name])):

@@ -1,25 +1,31 @@
 """From a source to the files of a format, for every job that needs them."""
 
+import json
+import re
 from dataclasses import replace
 from typing import Any
 
-from shardmill_workers.checkpoint.architectures.model import model_of
 from shardmill_workers.checkpoint.architectures.prefixes import without_prefix
 from shardmill_workers.checkpoint.architectures.translation import (
     as_saved_model,
     from_saved,
-    to_saved,
 )
-from shardmill_workers.checkpoint.containers.folder import blame_file
+from shardmill_workers.checkpoint.containers.folder import Folder, MissingFilesError, blame_file
 from shardmill_workers.checkpoint.containers.model_files import find_model_files, read_model_files
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
+from shardmill_workers.checkpoint.frameworks.huggingface.first_layout import first_layout
+from shardmill_workers.checkpoint.frameworks.huggingface.fitting import as_live_model
 from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.checkpoint.jobs.bundles import complete_bundle
 from shardmill_workers.checkpoint.jobs.frameworks import writer_of
+from shardmill_workers.checkpoint.jobs.provenance import is_first_layout, read_record
 from shardmill_workers.checkpoint.requests import WEIGHT_FORMATS, ConvertRequest
 from shardmill_workers.checkpoint.state import TrainingState
-from shardmill_workers.errors import UnsupportedError
+from shardmill_workers.errors import ShardmillError, UnsupportedError, name_some
+from shardmill_workers.storage.scope import is_allowed
+
+_ENGINE_FOLDER = re.compile(r"pytorch_model(_\d+)?")
 
 
 def wanted_for(request: ConvertRequest, patterns: dict[str, Any] | None) -> Wanted:
@@ -42,22 +48,40 @@ def _needs_model(source: Source, request: ConvertRequest) -> bool:
 async def _with_model(source: Source, request: ConvertRequest) -> Source:
     if request.model:
         files = await find_model_files(request.model)
+        source.state.signature.append(json.dumps(files.config, sort_keys=True))
     else:
         files = await read_model_files(source.model_folder)
     return replace(source, state=replace(source.state, config=files.config), model_files=files)
 
 
-def _as_live_model(source: Source, request: ConvertRequest) -> TrainingState:
+async def _as_live_model(source: Source, request: ConvertRequest) -> TrainingState:
     """DeepSpeed, FSDP and verl train a transformers model, under the names it has in memory."""
     state = source.state
-    is_exported = source.facts["layout"] == "folder"
     if state.naming == "megatron" or (state.naming == "titan" and request.model):
         state, model = as_saved_model(state)
-    elif is_exported and (known := model_of(state.config)):
-        state, model = to_saved(state, known), known
-    else:
-        return state
-    return from_saved(state, model, "live")
+        return from_saved(state, model, "live")
+    return await as_live_model(state) if source.facts["layout"] == "folder" else state
+
+
+def _refuse_unchosen_model(request: ConvertRequest, home: Folder) -> None:
+    """Accelerate's `latest` names whichever of its engines saved last."""
+    models = [name for name in home.folders if _ENGINE_FOLDER.fullmatch(name)]
+    if len(models) > 1 and not (request.tag or request.model_key):
+        raise ShardmillError(
+            f"{home.location} holds the models {name_some(models)}; choose one with --tag"
+        )
+
+
+def _require_masters(source: Source, request: ConvertRequest) -> None:
+    dtype = request.weight_type
+    if source.facts["layout"] == "weights" and (
+        dtype.size > 2 if dtype else request.format != "hf"
+    ):
+        raise MissingFilesError(
+            source.folder.location,
+            source.state.absent,
+            "the fp32 weights were in them; --dtype bf16 or fp16 exports the model's own",
+        )
 
 
 async def _translated(source: Source, request: ConvertRequest) -> Source:
@@ -66,6 +90,9 @@ async def _translated(source: Source, request: ConvertRequest) -> Source:
         raise UnsupportedError(state.no_tensors)
     if state.no_untrained and not request.trainable_only:
         raise UnsupportedError(state.no_untrained)
+    _require_masters(source, request)
+    if request.source != source.folder.location and _ENGINE_FOLDER.fullmatch(source.folder.name):
+        _refuse_unchosen_model(request, await Folder.read(source.home))
     if not _needs_model(source, request):
         return source
     source = await _with_model(source, request)
@@ -75,20 +102,31 @@ async def _translated(source: Source, request: ConvertRequest) -> Source:
     return (
         source
         if request.format == "megatron"
-        else replace(source, state=_as_live_model(source, request))
+        else replace(source, state=await _as_live_model(source, request))
     )
 
 
 async def produce(source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
+    """What else the output rests on, such as a base model, is added to the source's signature."""
     with blame_file(source.folder.title):
         source = await _translated(source, request)
         files = await writer_of(request.format).write(source, request, reader)
     files.holds = files.holds or source.state
     if files.bundle:
-        await complete_bundle(files, source, reader)
+        await complete_bundle(files, source, request.destination, reader)
     return files
 
 
 async def reproduce(source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
     """For `verify`: what the output in the request's destination should hold."""
-    return await produce(source, request, reader)
+    record = await read_record(request.destination)
+    if record is None or not is_first_layout(record) or request.format not in WEIGHT_FORMATS:
+        return await produce(source, request, reader)
+    source = await _translated(source, request)
+    files = first_layout(source.state, request, bool(record["result"].get("adapter")))
+    for name, file in (
+        (await Folder.read(source.home)).files.items() if is_allowed(source.home) else ()
+    ):
+        if name in record["files"] and not name.endswith((".safetensors", ".bin", "index.json")):
+            files.add_side_file(name, reader.whole_file(file))
+    return files

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from shardmill_workers import storage
+from shardmill_workers import __version__, storage
 from shardmill_workers.checkpoint.containers.folder import RECORD_FILE
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.state import TrainingState
@@ -58,7 +58,13 @@ def record_bytes(
     origin: dict[str, Any], outputs: Sequence[Output], result: dict[str, Any]
 ) -> bytes:
     files = {output.name: output.size for output in outputs}
-    record = {"version": _VERSION, **origin, "result": result, "files": files}
+    record = {
+        "version": _VERSION,
+        "release": __version__,
+        **origin,
+        "result": result,
+        "files": files,
+    }
     return json.dumps(record).encode() + b"\n"
 
 
@@ -74,6 +80,11 @@ async def read_record(folder: str) -> dict[str, Any] | None:
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
     return dict(record) if is_sound else None
+
+
+def is_first_layout(record: dict[str, Any]) -> bool:
+    """The first release copied names, a config and a few files without knowing the model."""
+    return "release" not in record
 
 
 async def recorded_files(folder: str) -> set[str]:

@@ -15,7 +15,8 @@ from shardmill_workers.formats.dtypes import BFLOAT16, DType
 from shardmill_workers.formats.inert import Ordered
 from shardmill_workers.formats.torch_pickle import new_shape
 
-Layout = Literal["flat", "bf16", "elastic", "stage3", "stage0", "universal"]
+Layout = Literal["flat", "bf16", "elastic", "stage3", "stage0", "weights", "universal"]
+"""Of "weights", only the model states are left, which hold no master copies."""
 
 
 @dataclass
@@ -63,6 +64,8 @@ class Shard:
     """A tied name, and the name under which the tensor is stored."""
     model_dtypes: dict[str, DType]
     """The types that the model itself computes in, in the order of its state dict."""
+    saved_names: dict[str, str] = field(default_factory=dict)
+    """The keys of its state dict that differ from the names of its parameters, by those names."""
 
 
 @dataclass

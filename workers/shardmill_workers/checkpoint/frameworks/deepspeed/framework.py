@@ -15,6 +15,7 @@ from shardmill_workers.checkpoint.frameworks.deepspeed.merging import (
 )
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading.module import read_module
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading.native import describe_native
+from shardmill_workers.checkpoint.frameworks.deepspeed.reading.ranks import with_true_ranks
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading.universal import (
     describe_universal,
     state_files,
@@ -44,7 +45,7 @@ class _Source(Source):
     def copies(self) -> Iterator[Copy]:
         """The 16-bit weights that stages 1 and 2 keep beside the master ones."""
         checkpoint = self.checkpoint
-        if checkpoint.layout in ("stage0", "universal"):
+        if checkpoint.layout in ("stage0", "weights", "universal"):
             return
         for file, shard in zip(checkpoint.model_states, checkpoint.shards, strict=True):
             held = read_module(file).tensors
@@ -62,13 +63,16 @@ class DeepSpeed(Framework):
     formats = ("universal", "zero")
 
     def detect(self, folder: Folder) -> bool:
-        return bool(TagFolder.of(folder).torch_files)
+        tag = TagFolder.of(folder)
+        return bool(tag.torch_files or tag.parts)
 
     async def read(self, folder: Folder, reader: Reader, wanted: Wanted) -> Source:
         tag = TagFolder.of(folder)
-        checkpoint = await (describe_universal if tag.is_universal else describe_native)(
-            tag, reader
-        )
+        if tag.is_universal:
+            checkpoint = await describe_universal(tag, reader)
+        else:
+            tag = await with_true_ranks(tag)
+            checkpoint = await describe_native(tag, reader, wanted.optimizer)
         if wanted.every_file:
             opened = {file.info for file in checkpoint.files}
             await reader.open_all([f for f in tag.torch_files if f not in opened], shares_tree=True)

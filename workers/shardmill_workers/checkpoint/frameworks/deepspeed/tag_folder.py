@@ -1,7 +1,7 @@
 """The files of a tag folder, sorted by what their names say."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardmill_workers.checkpoint.containers.folder import Folder
 from shardmill_workers.storage import FileInfo, locations
@@ -10,6 +10,7 @@ OPTIMIZER_FILE = re.compile(r"(?:bf16_|fp16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_?
 _MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")
 _LAYER_FILE = re.compile(r"layer_(\d+)(?:-model_(\d+))?-model_states\.pt")
 _EXPERT_FILE = re.compile(r"layer_(\d+)_expert_(\d+)_mp_rank_(\d+)_model_states\.pt")
+_FAST_WRITERS_PART = re.compile(r".*_states\.pt-\d+\.\d+")
 
 
 def model_file_name(mp: int, stage3_rank: int | None = None) -> str:
@@ -33,6 +34,10 @@ class TagFolder(Folder):
     """By model-parallel rank, layer and expert."""
     rivals: list[str] = field(default_factory=list)
     """Optimizer files for a rank that already has one."""
+    parts: list[str] = field(default_factory=list)
+    """The pieces that the fast writer cuts one file into."""
+    sp: int = 1
+    """The sequence-parallel size, if the files' names have that rank as their `mp_rank`."""
 
     @classmethod
     def of(cls, plain: Folder) -> "TagFolder":
@@ -55,6 +60,23 @@ class TagFolder(Folder):
             self.layer_files[int(match[2] or 0), int(match[1])] = file
         elif match := _EXPERT_FILE.fullmatch(name):
             self.expert_files[int(match[3]), int(match[1]), int(match[2])] = file
+        elif _FAST_WRITERS_PART.fullmatch(name):
+            self.parts.append(name)
+
+    def with_sequence_ranks(self) -> "TagFolder":
+        """Each rank is one of ZeRO's, whatever its `mp_rank`, which only repeats its number."""
+        sp = 1 + max(mp for mp, _ in (*self.optimizer_files, *self.stage3_model_files))
+
+        def folded(files: dict[tuple[int, int], FileInfo]) -> dict[tuple[int, int], FileInfo]:
+            return {(0, dp): file for (_, dp), file in files.items()}
+
+        return replace(
+            self,
+            sp=sp,
+            optimizer_files=folded(self.optimizer_files),
+            stage3_model_files=folded(self.stage3_model_files),
+            model_files={mp: file for mp, file in self.model_files.items() if mp == 0},
+        )
 
     @property
     def torch_files(self) -> list[FileInfo]:

@@ -1,35 +1,156 @@
-"""The names of a PEFT adapter's file."""
+"""Sorts the tensors of a PEFT run into its adapters and its base, by their names."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-_LORA = re.compile(r"\.(lora_\w+|trainable_tokens_delta|modules_to_save)\.([^.]+)(?=\.|$)")
-_PEFT_PREFIX = "base_model.model."
-_MEGATRON = re.compile(
-    r"(^|\.)(language_model\.(encoder|transformer|embedding)|decoder\.layers\.\d+\.self_attention)\."
-    r"|^\d+\.(self_attention|attention|mlp\.dense_h_to_4h)\.|^tied_modules\.embed\.word_embeddings\."
+from shardmill_workers.checkpoint.architectures.prefixes import (
+    names_in,
+    several_models,
+    split_off,
+    unwrapped,
+    usual_prefix,
 )
+from shardmill_workers.checkpoint.frameworks.huggingface.fitting import under_every_name
+from shardmill_workers.checkpoint.frameworks.huggingface.publishing import chosen_part
+from shardmill_workers.checkpoint.state import Parameter, TrainingState
+from shardmill_workers.errors import UnsupportedError, name_some
+
+PEFT_PREFIX = "base_model.model."
+DEFAULT = "default"
+_TUNED = re.compile(
+    r"\.(lora_(?:[ABE]|embedding_[AB]|magnitude_vector)|ranknum|ia3_l|hada_\w+|lokr_\w+"
+    r"|trainable_tokens_(?:delta|original)|modules_to_save)\.(?!weight$|bias$)([^.]+)(?=\.|$)"
+)
+"""A tensor of a method whose file is its state without the adapter's name, and that name."""
+_UNSAVED = ("ranknum", "trainable_tokens_original")
+_OF_ANY_METHOD = re.compile(
+    r"(^|\.)(base_model\.model|prompt_encoder\.[^.]+\.embedding|base_layer)\."
+)
+_OF_ANOTHER_METHOD = re.compile(r"\.default(\.|$)")
+_AROUND_BASE = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
+
+Named = dict[str, Parameter]
 
 
-def adapter_names(trained: Collection[str], others: Iterable[str]) -> dict[str, str] | None:
-    """The keys of PEFT's adapter file, or None unless the run trained exactly one LoRA adapter."""
-    matches = [match for name in trained if (match := _LORA.search(name))]
-    is_lora = any(match[1].startswith("lora_") for match in matches)
-    if not is_lora or len({match[2] for match in matches}) > 1:
-        return None
-    if not all(_PEFT_PREFIX in name for name in trained):
-        return None
-    # An adapter may have frozen halves, and its saved modules buffers.
-    own = (
-        n for n in others if (m := _LORA.search(n)) and m[2] == matches[0][2] and _PEFT_PREFIX in n
-    )
-    return {name: _adapter_key(name[name.index(_PEFT_PREFIX) :]) for name in (*trained, *own)}
+def is_peft_run(state: TrainingState) -> bool:
+    """LoRA layers of a model's own, with no base layer inside, are plain weights."""
+    names = names_in(state)
+    has_no_base = state.excludes_frozen and any(map(_TUNED.search, names))
+    return state.is_adapter or has_no_base or any(map(_OF_ANY_METHOD.search, names))
 
 
-def _adapter_key(name: str) -> str:
-    key = _LORA.sub(lambda match: "" if match[1] == "modules_to_save" else f".{match[1]}", name)
+def base_name(name: str) -> str:
+    """What a tensor was called before peft wrapped its layer."""
+    return _AROUND_BASE.sub("", name)
+
+
+def file_key(name: str) -> str:
+    key = _TUNED.sub(lambda match: "" if match[1] == "modules_to_save" else f".{match[1]}", name)
     return key.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
 
 
-def are_megatrons(names: Iterable[str]) -> bool:
-    return any(map(_MEGATRON.search, names))
+@dataclass
+class PeftRun:
+    adapters: dict[str, Named]
+    """By their names. The keys are those of peft's file, without its prefix."""
+    base: Named
+    """What the checkpoint has of the model itself, under its live names without the prefix."""
+    heads: TrainingState
+    left_out: list[str]
+    may_be_wrapped: bool = False
+    """Whether no prefix of peft's showed where the model's own names begin."""
+
+    @property
+    def has_base(self) -> bool:
+        return any(".base_layer." in n and not n.endswith("bias") for n in self.base)
+
+    @property
+    def knows_roles(self) -> bool:
+        """Weights without an optimizer do not say which of them were frozen."""
+        inner = [p for name, p in self.base.items() if name.endswith(".base_layer.weight")]
+        return not inner or any(parameter.role != "trained" for parameter in inner)
+
+    def changed_base(self, bias: object) -> Named:
+        """What training changed beside the adapters. `bias` is the config's setting."""
+
+        def is_changed(name: str, parameter: Parameter) -> bool:
+            if ".original_module." in name:
+                return False
+            if name.endswith(_STATISTICS):
+                return True
+            if self.knows_roles:
+                return parameter.role == "trained"
+            return bias not in (None, "none") and name.endswith(
+                ".bias" if bias == "all" else ".base_layer.bias"
+            )
+
+        return {name: p for name, p in self.base.items() if is_changed(name, p)}
+
+    def under(self, prefix: str) -> "PeftRun":
+        """Without a wrapper's prefix. What was trained beside the model joins the heads."""
+
+        def inside(named: Named) -> Named:
+            return {n.removeprefix(prefix): p for n, p in named.items() if n.startswith(prefix)}
+
+        if strays := [n for own in self.adapters.values() for n in own if not n.startswith(prefix)]:
+            raise several_models([prefix, strays[0].partition(".")[0] + "."])
+        base = TrainingState([replace(p, name=name) for name, p in self.base.items()])
+        heads = split_off(base, prefix, is_chosen=False)[1].parameters
+        return replace(
+            self,
+            adapters={name: inside(own) for name, own in self.adapters.items()},
+            base=inside(self.base),
+            heads=TrainingState(self.heads.parameters + heads),
+            may_be_wrapped=False,
+        )
+
+
+def unknown_method(what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{what} is of a PEFT method other than LoRA, AdaLoRA, IA3, LoHa and LoKr, whose adapter "
+        "cannot be written; `shardmill zero_to_fp32` gives the tensors under their own names"
+    )
+
+
+def _peft_prefixes(names: Iterable[str]) -> list[str]:
+    matches = (re.match(r"(.*?\.)??base_model\.model\.", name) for name in names)
+    return list(dict.fromkeys(match[0] for match in matches if match))
+
+
+def _inside_wrappers(
+    state: TrainingState, given: str | None
+) -> tuple[TrainingState, TrainingState, bool]:
+    state, heads = unwrapped(state), []
+    if given and len(_peft_prefixes(names_in(state))) != 1:
+        state, beside = chosen_part(state, given)
+        heads = beside.parameters
+    if len(prefixes := _peft_prefixes(names_in(state))) > 1:
+        raise several_models(prefix.removesuffix(PEFT_PREFIX) for prefix in prefixes)
+    prefix = prefixes[0] if prefixes else usual_prefix(names_in(state))
+    state, beside = split_off(state, prefix, is_chosen=bool(given))
+    return state, TrainingState(heads + beside.parameters), not (prefixes or given)
+
+
+def peft_run(state: TrainingState, given_prefix: str | None) -> PeftRun:
+    if state.is_adapter:
+        held = under_every_name(state)
+        own = {name.removeprefix(PEFT_PREFIX): parameter for name, parameter in held.items()}
+        return PeftRun({DEFAULT: own}, {}, TrainingState([]), state.left_out)
+    state, heads, may_be_wrapped = _inside_wrappers(state, given_prefix)
+    run = PeftRun({}, {}, heads, state.left_out, may_be_wrapped)
+    has_tuner = False
+    for name, parameter in under_every_name(state).items():
+        if (match := _TUNED.search(f".{name}")) is None:
+            run.base[name] = parameter
+            continue
+        has_tuner |= match[1] != "modules_to_save"
+        is_tied_delta = match[1] == "trainable_tokens_delta" and name in state.aliases
+        if match[1] not in _UNSAVED and not is_tied_delta:
+            run.adapters.setdefault(match[2], {})[file_key(name)] = parameter
+    strange = [name for name in run.base if _OF_ANOTHER_METHOD.search(name)]
+    if strange or not has_tuner:
+        trained = [*strange, *(p.name for p in heads.parameters), *state.named("trained")]
+        raise unknown_method(f"the checkpoint, with {name_some(trained, 2)},")
+    return run

@@ -1,57 +1,46 @@
-"""The weights alone, as safetensors or torch files named the way transformers and peft expect."""
+"""The weights alone: under their own names, as a model to publish, or as an adapter."""
 
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from shardmill_workers import storage
-from shardmill_workers.checkpoint.architectures.prefixes import strip_prefix, without_prefix
+from shardmill_workers.checkpoint.architectures.prefixes import (
+    are_value_heads,
+    strip_prefix,
+)
+from shardmill_workers.checkpoint.architectures.quantized import quantized_names
+from shardmill_workers.checkpoint.containers.model_files import CONFIG_FILE
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
-from shardmill_workers.checkpoint.containers.safetensors_file import safetensors_file
 from shardmill_workers.checkpoint.containers.state_dicts import weights_only
 from shardmill_workers.checkpoint.containers.torch_file import Reader
-from shardmill_workers.checkpoint.containers.torch_writer import torch_file
-from shardmill_workers.checkpoint.frameworks.huggingface.adapters import (
-    adapter_names,
-    are_megatrons,
-)
+from shardmill_workers.checkpoint.frameworks.huggingface.adapter_writing import add_adapters
+from shardmill_workers.checkpoint.frameworks.huggingface.adapters import is_peft_run, peft_run
+from shardmill_workers.checkpoint.frameworks.huggingface.lora_merge import merge_lora
 from shardmill_workers.checkpoint.frameworks.huggingface.publishing import (
     as_published,
     config_bytes,
+    true_config,
 )
-from shardmill_workers.checkpoint.frameworks.huggingface.reading import ADAPTER_STEM, FILE_NAMES
+from shardmill_workers.checkpoint.frameworks.huggingface.weight_files import (
+    Export,
+    add_model,
+    add_side_weights,
+    export_of,
+)
 from shardmill_workers.checkpoint.frameworks.interface import Source
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.state import TrainingState
-from shardmill_workers.checkpoint.tensor import Tensor
-from shardmill_workers.checkpoint.tensor.pickled import pickled
-from shardmill_workers.errors import name_some
-from shardmill_workers.formats.inert import Ordered
-from shardmill_workers.sizes import parse_size
-from shardmill_workers.storage import locations
-from shardmill_workers.storage.scope import is_allowed
+from shardmill_workers.errors import UnsupportedError, name_some
 from shardmill_workers.transfer.content import Constant
-from shardmill_workers.transfer.outputs import Output, Segment
 
-_DEFAULT_SHARD_SIZE = "5GB"
-_ADAPTER_CONFIG = "adapter_config.json"
+_VALUE_HEAD_STEM, _HEADS_STEM = "value_head", "extra_weights"
 
 
-@dataclass
-class Export:
-    tensors: dict[str, Tensor]
-    aliases: dict[str, str]
-
-
-def select_weights(model: TrainingState, request: ConvertRequest) -> Export:
-    """Under the model's own names, less a prefix."""
+def own_weights(state: TrainingState, request: ConvertRequest) -> Export:
+    """Under the checkpoint's own names, less a prefix."""
     left_out = ("frozen",) if request.is_drop_in else ("frozen", "buffer")
-    chosen = [p for p in model.parameters if not request.trainable_only or p.role not in left_out]
-    dtype = request.weight_type
-    tensors = {
-        p.name: p.weight.cast(dtype, p.name) if dtype else p.weight.widened() for p in chosen
-    }
-    aliases = {name: stored for name, stored in model.aliases.items() if stored in tensors}
+    dropped = {p.name for p in state.parameters if request.trainable_only and p.role in left_out}
+    export = export_of(state, request)
+    tensors = {name: tensor for name, tensor in export.tensors.items() if name not in dropped}
+    aliases = {name: stored for name, stored in export.aliases.items() if stored in tensors}
     names = strip_prefix([*tensors, *aliases], request.strip_prefix)
     return Export(
         {names[name]: tensor for name, tensor in tensors.items()},
@@ -59,130 +48,110 @@ def select_weights(model: TrainingState, request: ConvertRequest) -> Export:
     )
 
 
-def select_adapter(model: TrainingState, request: ConvertRequest) -> Export | None:
-    whole = select_weights(model, replace(request, strip_prefix=None, trainable_only=False))
-    if model.is_adapter:
-        return whole
-    tensors = whole.tensors | {name: whole.tensors[to] for name, to in whole.aliases.items()}
-    names = adapter_names(model.named("trained"), tensors)
-    if names is None or request.is_drop_in:
-        return None
-    return Export({key: tensors[name] for name, key in names.items()}, {})
-
-
-def _shards(export: Export, limit: int) -> list[Export]:
-    shards, size = [Export({}, {})], 0
-    for name, tensor in export.tensors.items():
-        if shards[-1].tensors and size + tensor.content.size > limit:
-            shards.append(Export({}, {}))
-            size = 0
-        shards[-1].tensors[name] = tensor
-        size += tensor.content.size
-    homes = {name: shard for shard in shards for name in shard.tensors}
-    for name, stored in export.aliases.items():
-        homes[stored].aliases[name] = stored
-    return shards
-
-
-def _safetensors_file(shard: Export) -> list[Segment]:
-    return safetensors_file(shard.tensors, {**shard.aliases, "format": "pt"})
-
-
-def _torch_file(shard: Export) -> list[Segment]:
-    tree = Ordered((name, pickled(tensor)) for name, tensor in shard.tensors.items())
-    tree.update((name, tree[stored]) for name, stored in shard.aliases.items())
-    return torch_file(tree)
-
-
-def _add_files(
-    product: OutputFiles, name: str, shards: list[Export], request: ConvertRequest
-) -> None:
-    extension = FILE_NAMES[request.format][1]
-    write = _torch_file if request.format == "torch" else _safetensors_file
-    if len(shards) == 1:
-        product.outputs.append(Output(name + extension, write(shards[0])))
-        product.markers.append(name + extension)
-        return
-    weight_map: dict[str, str] = {}
-    for number, shard in enumerate(shards, start=1):
-        file = f"{name}-{number:05d}-of-{len(shards):05d}{extension}"
-        product.outputs.append(Output(file, write(shard)))
-        keys = [*shard.tensors, *(shard.aliases if request.format == "torch" else ())]
-        weight_map |= dict.fromkeys(keys, file)
-    total = sum(tensor.content.size for shard in shards for tensor in shard.tensors.values())
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    text = json.dumps(index, indent=2, sort_keys=True) + "\n"
-    product.add_marker(f"{name}{extension}.index.json", text.encode())
-
-
-def _warnings(model: TrainingState, request: ConvertRequest, is_adapter: bool) -> Iterator[str]:
-    if model.excludes_frozen and not request.trainable_only and not model.is_adapter:
-        yield (
+def _add_own_weights(files: OutputFiles, state: TrainingState, request: ConvertRequest) -> Export:
+    export = own_weights(state, request)
+    if request.is_drop_in and request.format == "safetensors":  # as the script does
+        twice = {name: export.tensors[stored] for name, stored in export.aliases.items()}
+        export = Export(export.tensors | twice, {})
+    add_model(files, export, request)
+    if state.excludes_frozen and not request.trainable_only:
+        files.warnings.append(
             "the checkpoint was saved without its frozen parameters (exclude_frozen_parameters), "
             "so the output lacks them too; load it over the base model"
         )
-    buffers = model.named("buffer")
-    if request.trainable_only and buffers and not (is_adapter or request.is_drop_in):
-        yield f"--trainable-only left out buffers too: {name_some(buffers, 3)}"
-    if are_megatrons(parameter.name for parameter in model.parameters):
-        yield (
-            "the names are Megatron's, which transformers will not load; "
-            "map them with the conversion script of the model's architecture"
+    buffers = state.named("buffer")
+    if request.trainable_only and buffers and not request.is_drop_in:
+        files.warnings.append(f"--trainable-only left out buffers too: {name_some(buffers, 3)}")
+    if request.model:
+        files.warnings.append("--model has no effect on plain weights; --format hf uses it")
+    return export
+
+
+def _add_heads(files: OutputFiles, heads: TrainingState, request: ConvertRequest) -> None:
+    if names := [parameter.name for parameter in heads.parameters]:
+        stem = _VALUE_HEAD_STEM if are_value_heads(names) else _HEADS_STEM
+        add_side_weights(files, stem, export_of(heads, request))
+        files.warnings.append(
+            f"no part of the model, and so in {stem}.safetensors: {name_some(names, 4)}"
         )
 
 
-async def _add_adapter_config(product: OutputFiles, source: Source, reader: Reader) -> None:
-    """Its `lora_alpha` is nowhere in the checkpoint, and a guess would scale the adapter wrong."""
-    location = locations.join(source.home, _ADAPTER_CONFIG)
-    if is_allowed(location) and (file := await storage.stat(location)):
-        product.add_side_file(_ADAPTER_CONFIG, reader.whole_file(file))
-    else:
-        product.warnings.append(
-            f"{source.home} has no {_ADAPTER_CONFIG}, which peft needs beside the adapter; "
-            "write the run's own with LoraConfig(...).save_pretrained(DST)"
+def _require_publishable(source: Source, state: TrainingState, request: ConvertRequest) -> None:
+    if request.trainable_only and (frozen := state.named("frozen")):
+        raise UnsupportedError(
+            f"--trainable-only would leave out {name_some(frozen, 3)}, which from_pretrained "
+            "would fill at random; use it with --format safetensors, without --bundle"
+        )
+    config = state.config or {}
+    if state.config is None and state.naming == "own" and request.format == "hf":
+        raise UnsupportedError(
+            f"{source.model_folder} has no {CONFIG_FILE}; give the model's folder or name with "
+            "--model, or use --format safetensors for the weights alone"
+        )
+    if request.model and config.get("quantization_config") and not quantized_names(state):
+        raise UnsupportedError(
+            f"{request.model} (--model) is quantized, but the checkpoint's weights are not; "
+            "give the unquantized model"
         )
 
 
-def _write_model(source: Source, request: ConvertRequest) -> OutputFiles:
-    state = without_prefix(source.state, request.strip_prefix)
-    state, dtype = as_published(state, request.dtype is None), request.weight_type
-    tensors = {p.name: p.weight.cast(dtype or p.weight.dtype, p.name) for p in state.parameters}
-    product = OutputFiles([], [], bundle="model", rivals=["adapter_*", "model*.safetensors*"])
-    limit = parse_size(request.max_shard_size or _DEFAULT_SHARD_SIZE, "max_shard_size")
-    _add_files(product, "model", _shards(Export(tensors, {}), limit), request)
-    config = {**(state.config or {}), "dtype": next(iter(tensors.values())).dtype.name}
-    if config != source.state.config:
-        product.add_side_file("config.json", Constant(config_bytes(config)))
-    product.result = {"tensors": len(tensors), "adapter": False}
-    product.result["weight_bytes"] = sum(tensor.nbytes for tensor in tensors.values())
-    product.holds = replace(weights_only(tensors, {}), left_out=state.left_out)
-    return product
+async def _add_published(
+    files: OutputFiles, source: Source, request: ConvertRequest, reader: Reader
+) -> tuple[Export, list[str]]:
+    state, heads, prefix = source.state, TrainingState([]), request.strip_prefix
+    if request.merge_lora:
+        (state, heads), prefix = await merge_lora(source, request, reader), None
+    _require_publishable(source, state, request)
+    is_saved = source.facts["layout"] == "folder"
+    published = await as_published(state, prefix, request.weight_type, is_saved=is_saved)
+    model = published.model
+    export = export_of(model, request, is_typed=True)
+    if published.class_name is None and (model.config or {}).get("tie_word_embeddings") is False:
+        export = Export(
+            export.tensors | {n: export.tensors[to] for n, to in export.aliases.items()}, {}
+        )
+    add_model(files, export, request)
+    _add_heads(files, TrainingState(heads.parameters + published.heads.parameters), request)
+    found = source.model_files.config if source.model_files else None
+    is_round_trip = state.naming == "megatron" and model.config == found
+    config = true_config(published, export.tensors, fills_gaps=not is_round_trip)
+    if files.bundle and config is not None and config != found:
+        files.add_side_file(CONFIG_FILE, Constant(config_bytes(config)))
+    if config is not None and published.class_name is None:
+        if state.excludes_frozen:
+            raise UnsupportedError(
+                "the checkpoint was saved without its frozen parameters, so it is no whole "
+                "model; --format safetensors, without --bundle, gives what it has"
+            )
+        files.warnings.append(
+            "the model has code of its own, or is newer than transformers, so its weights keep "
+            "their names and were not checked against its config"
+        )
+    return export, model.left_out
 
 
 async def write_weights(source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
-    if request.format == "hf":
-        return _write_model(source, request)
-    product, model = OutputFiles([], [], bundle="model" if request.bundle else None), source.state
-    # Without its frozen weights, a LoRA run is of use only as an adapter.
-    wants_adapter = request.trainable_only or model.excludes_frozen
-    adapter = select_adapter(model, request) if wants_adapter else None
-    if adapter:
-        _add_files(product, ADAPTER_STEM, [adapter], request)  # peft reads no shards
-    export = adapter
-    if export is None or not (request.trainable_only or model.is_adapter):
-        export = select_weights(model, request)
-        if request.is_drop_in and request.format == "safetensors":  # as the script does
-            twice = {name: export.tensors[stored] for name, stored in export.aliases.items()}
-            export = Export(export.tensors | twice, {})
-        limit = parse_size(request.max_shard_size or _DEFAULT_SHARD_SIZE, "max_shard_size")
-        _add_files(product, FILE_NAMES[request.format][0], _shards(export, limit), request)
-    product.rivals = ["adapter_model.*", "adapter_config.json", "model*.safetensors*"]
-    if request.format == "torch" or adapter:
-        product.rivals.append("pytorch_model*.bin*")
-    product.result = {"tensors": len(export.tensors), "adapter": adapter is not None}
-    product.result["weight_bytes"] = sum(t.content.size for t in export.tensors.values())
-    product.warnings = list(_warnings(model, request, adapter is not None))
-    product.holds = replace(weights_only(export.tensors, export.aliases), left_out=model.left_out)
-    if adapter:
-        await _add_adapter_config(product, source, reader)
-    return product
+    state, is_bundle = source.state, request.bundle or request.format == "hf"
+    files = OutputFiles([], [], bundle="model" if is_bundle else None)
+    # Without its frozen weights, a PEFT run is of use only as an adapter.
+    wants_adapter = is_bundle or request.trainable_only or state.excludes_frozen
+    is_adapter = wants_adapter and not (request.merge_lora or request.is_drop_in)
+    if is_adapter := is_adapter and is_peft_run(state):
+        run = peft_run(state, request.strip_prefix)
+        export, run = await add_adapters(files, source, run, request, reader)
+        _add_heads(files, run.heads, request)
+        left_out = run.left_out
+    elif is_bundle or request.merge_lora:
+        export, left_out = await _add_published(files, source, request, reader)
+    else:
+        export, left_out = _add_own_weights(files, state, request), state.left_out
+    files.rivals = ["adapter_model.*", "adapter_config.json", "model*.safetensors*"]
+    if request.format == "torch" or is_adapter:
+        files.rivals.append("pytorch_model*.bin*")
+    files.result |= {
+        "tensors": len(export.tensors),
+        "adapter": is_adapter,
+        "weight_bytes": sum(tensor.nbytes for tensor in export.tensors.values()),
+    }
+    files.holds = replace(weights_only(export.tensors, export.aliases), left_out=left_out)
+    return files

@@ -1,5 +1,6 @@
 """Checks that the model states and the optimizer's files of a checkpoint are from one save."""
 
+import re
 from collections.abc import Sequence
 
 from shardmill_workers.checkpoint.containers.torch_file import TorchFile
@@ -10,8 +11,10 @@ from shardmill_workers.checkpoint.frameworks.deepspeed.reading.module import rea
 from shardmill_workers.checkpoint.tensor.pickled import as_number
 from shardmill_workers.checkpoint.tensor.sampling import rounds_to
 from shardmill_workers.errors import DamagedFileError, name_some
+from shardmill_workers.formats.dtypes import FLOAT32
 
 _WEIGHTS_SAMPLED = 16
+_LAST_TO_STEP_AT_START = (0, 13, 1)
 
 
 def require_one_save(shard: TorchFile, model_states: TorchFile, dp: int, config: Config) -> None:
@@ -59,6 +62,15 @@ async def _check_each_ranks_weights(checkpoint: Checkpoint) -> None:
             )
 
 
+def _steps_at_start(checkpoint: Checkpoint) -> bool:
+    """Some optimizers take one step on zeros, to make their states."""
+    version = re.match(
+        r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", str(checkpoint.metadata.get("ds_version"))
+    )
+    is_old = version is not None and tuple(map(int, version.groups())) <= _LAST_TO_STEP_AT_START
+    return is_old or (checkpoint.layout == "stage0" and checkpoint.config.model_dtype != FLOAT32)
+
+
 async def check_model_step(checkpoint: Checkpoint) -> None:
     """A restarted optimizer is at another step too, so refuse only if the weights also differ."""
     if checkpoint.optimizer_step is None and checkpoint.step:
@@ -75,7 +87,8 @@ async def check_model_step(checkpoint: Checkpoint) -> None:
     pairs = [(p.weight, held[p.name]) for p in trained if p.name in held and held[p.name].numel]
     if not all(await rounds_to(pairs[:_WEIGHTS_SAMPLED])):
         raise DamagedFileError(f"{found}, and their weights differ: {ranks.MIXED}")
-    checkpoint.warnings.append(f"{found}; unless it was restarted, they are not from one save")
+    if not (_steps_at_start(checkpoint) and step - skipped <= taken - 1 <= step):
+        checkpoint.warnings.append(f"{found}; unless it was restarted, they are not from one save")
 
 
 def warn_of_gaps(checkpoint: Checkpoint) -> None:
@@ -86,8 +99,11 @@ def warn_of_gaps(checkpoint: Checkpoint) -> None:
     shard = checkpoint.shards[0]
     first = shard.optimizer
     known = {*shard.aliases, *(p.name for p in (*first.parameters(), *shard.untrained))}
-    if checkpoint.layout == "stage3" and (
-        lost := [n for n in shard.model_dtypes if n not in known]
+    # A tied name stays in the state dict when its frozen weight is left out.
+    if (
+        checkpoint.layout == "stage3"
+        and not checkpoint.excludes_frozen
+        and (lost := [n for n in shard.model_dtypes if n not in known])
     ):
         checkpoint.warnings.append(
             f"neither trained nor frozen, so stage 3 saved no values for them: {name_some(lost)}"

@@ -4,12 +4,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardmill_workers.checkpoint.architectures.prefixes import find_prefix, plain_name
 from shardmill_workers.checkpoint.containers.folder import blame_file
 from shardmill_workers.checkpoint.containers.torch_file import TorchFile
 from shardmill_workers.checkpoint.frameworks.deepspeed.description import Optimizer, Shard
 from shardmill_workers.checkpoint.state import WEIGHT, Parameter, Role
 from shardmill_workers.checkpoint.tensor import Tensor
 from shardmill_workers.formats.torch_pickle import as_view, holds_tensors
+
+_LISTS_OF_NAMES = ("frozen_param_shapes", "buffer_names", "shared_params")
 
 
 @dataclass
@@ -21,6 +24,7 @@ class StateDict:
     """The entries that are not tensors."""
     wrapped: list[str] = field(default_factory=list)
     """Those of them that are weights in some wrapper."""
+    saved_names: dict[str, str] = field(default_factory=dict)
 
     def add(self, file: TorchFile, saved: Mapping[str, Any], prefix: str = "") -> None:
         by_view: dict[object, list[str]] = {}
@@ -38,10 +42,36 @@ class StateDict:
                         self.wrapped.append(name)
 
 
+def _parameter_names(keys: Collection[str], metadata: Mapping[str, Any]) -> dict[str, str]:
+    """For the keys of a state dict that leaves out a wrapper, which the parameters' names have."""
+    groups = metadata.get("param_shapes") or ()
+    listed = [metadata.get(key) or () for key in _LISTS_OF_NAMES]
+    own = {
+        str(n)
+        for names in (*([groups] if isinstance(groups, dict) else groups), *listed)
+        for n in names
+    }
+    absent = {plain_name(name): name for name in own if name not in keys}
+    spare = [key for key in keys if key not in own]
+    if not absent or not spare:
+        return {}
+    prefix = find_prefix(absent, set(spare))
+    found = {key: absent[prefix + key] for key in spare if prefix + key in absent}
+    # Stage 1 lists no frozen parameters. They lie under the wrapper as the others do.
+    outside = {plain_name(name).partition(".")[0] for name in own if not name.startswith(prefix)}
+    inside = (key for key in spare if found and key.partition(".")[0] not in outside)
+    return {key: prefix + key for key in inside if prefix and not key.startswith(prefix)} | found
+
+
 def read_module(model_states: TorchFile) -> StateDict:
     state_dict, module = StateDict(), model_states.tree.get("module")
     if isinstance(module, dict):
-        state_dict.add(model_states, module)
+        with blame_file(model_states.location):
+            names = _parameter_names(module, model_states.tree)
+        state_dict.add(
+            model_states, {names.get(key) or key: value for key, value in module.items()}
+        )
+        state_dict.saved_names = {name: key for key, name in names.items()}
     return state_dict
 
 
@@ -101,4 +131,4 @@ def assemble_shard(
     stored.update(parameter.name for parameter in found)
     aliases = {name: target for name, target in aliases.items() if target in stored}
     dtypes = {name: tensor.dtype for name, tensor in state_dict.tensors.items()}
-    return Shard(optimizer, found, aliases, dtypes)
+    return Shard(optimizer, found, aliases, dtypes, state_dict.saved_names)

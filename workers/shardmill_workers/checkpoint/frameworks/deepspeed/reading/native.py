@@ -1,11 +1,13 @@
 """Puts together the description of a checkpoint as DeepSpeed saves it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from shardmill_workers.checkpoint.containers.folder import MissingFilesError, blame_file
 from shardmill_workers.checkpoint.containers.torch_file import Reader, TorchFile
 from shardmill_workers.checkpoint.frameworks.deepspeed.description import (
     Checkpoint,
+    Group,
     Layout,
     Optimizer,
     Shard,
@@ -22,18 +24,19 @@ from shardmill_workers.checkpoint.frameworks.deepspeed.reading import (
 )
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading.module import StateDict
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading.stage0 import read_stage0
+from shardmill_workers.checkpoint.frameworks.deepspeed.reading.states import group_shapes
 from shardmill_workers.checkpoint.frameworks.deepspeed.tag_folder import (
     TagFolder,
     model_file_name,
     optimizer_file_name,
 )
-from shardmill_workers.checkpoint.state import Parameter
+from shardmill_workers.checkpoint.state import WEIGHT, Parameter
 from shardmill_workers.errors import UnsupportedError, name_some
 
 _QUANTIZED_KEY = "zero_quantized_nontrainable_weights"
 
 
-async def describe_native(folder: TagFolder, reader: Reader) -> Checkpoint:
+async def describe_native(folder: TagFolder, reader: Reader, needs_optimizer: bool) -> Checkpoint:
     if "offloaded_tensors" in folder.folders:
         raise _nvme_error(folder)
     opened = await ranks.open_optimizer_files(folder, reader)
@@ -46,16 +49,21 @@ async def describe_native(folder: TagFolder, reader: Reader) -> Checkpoint:
     if config.offloads_to_nvme:
         raise _nvme_error(folder)
     tp, pp = pipeline.parallel_sizes(folder, model_states)
+    deleted = [] if first else _deleted_shards(metadata)
+    if deleted and (needs_optimizer or is_stage3 or not _holds_weights(folder, metadata)):
+        raise MissingFilesError(folder.location, deleted)
     _refuse_unsupported(folder, model_states[0], tp, has_shards=bool(first))
 
-    layout: Layout = "stage0"
+    layout: Layout = "weights" if deleted else "stage0"
     grid: list[list[TorchFile]] = []
     dp = ranks.rank_count(metadata.get("dp_world_size", 1))
     if first:
         grid = ranks.by_rank(folder, opened, len(model_states))
         layout, dp = "stage3" if is_stage3 else flat.flat_layout(first), len(grid[0])
         consistency.require_one_save(first, model_states[0], dp, config)
-    if stage is None:
+    if deleted:
+        stage = config.count("zero_optimization", "stage") or 1
+    elif stage is None:
         stage = (
             int(bool(config.count("zero_optimization", "stage") or not config.is_known))
             if first
@@ -64,21 +72,49 @@ async def describe_native(folder: TagFolder, reader: Reader) -> Checkpoint:
     checkpoint = Checkpoint(
         layout, stage, dp, tp, pp, config, [], model_states, [], [*model_states, *opened.values()]
     )
-    checkpoint.excludes_frozen = stage > 1 and metadata.get("frozen_param_shapes") is None
+    # The releases that cannot leave frozen parameters out have no such key.
+    checkpoint.excludes_frozen = stage > 1 and metadata.get("frozen_param_shapes", ()) is None
+    checkpoint.absent += deleted
+    if folder.sp > 1:  # later releases look for every file under mp_rank_00
+        others = (rank for rank in range(dp) if rank % folder.sp)
+        checkpoint.absent += [optimizer_file_name(rank, 0, folder.is_bf16) for rank in others]
     await _read_shards(checkpoint, folder, reader, grid)
     if layout == "stage3":
         everyone = ((mp, rank) for mp in range(len(model_states)) for rank in range(dp))
         present = {rank for rank, file in folder.stage3_model_files.items() if file.size}
         checkpoint.absent += [model_file_name(*rank) for rank in everyone if rank not in present]
-    checkpoint.excludes_frozen |= _is_bare_adapter(checkpoint.shards[0])
+    checkpoint.excludes_frozen |= _is_bare_adapter(checkpoint.shards[0], metadata)
     await consistency.check_model_step(checkpoint)
     consistency.warn_of_gaps(checkpoint)
     return checkpoint
 
 
-def _is_bare_adapter(shard: Shard) -> bool:
+def _deleted_shards(metadata: dict[str, Any]) -> list[str]:
+    """Those of a ZeRO checkpoint that has none."""
+    if metadata.get("param_shapes") is None:
+        return []
+    count = ranks.rank_count(metadata.get("dp_world_size", 1))
+    is_bf16 = Config(metadata.get("ds_config")).flag("bf16", "enabled")
+    return [optimizer_file_name(rank, 0, is_bf16) for rank in range(count)]
+
+
+def _holds_weights(folder: TagFolder, metadata: dict[str, Any]) -> bool:
+    """Only the optimizer's files say how experts and a pipeline's layers are named."""
+    has_experts = folder.expert_files or experts.autoep_layers(metadata)
+    return isinstance(metadata.get("module"), dict) and not has_experts
+
+
+def _without_optimizer(file: TorchFile, state_dict: StateDict) -> Optimizer:
+    names = [name for group in group_shapes(file) for name in group]
+    weights = [Parameter(name, {WEIGHT: state_dict.tensors[name]}, group=0) for name in names]
+    reason = f"no *_optim_states.pt is beside {file.location}"
+    return Optimizer([Group(0, [weights])], [{"params": [0]}], {}, reason)
+
+
+def _is_bare_adapter(shard: Shard, metadata: dict[str, Any]) -> bool:
     """Stage 1 does not record that it left frozen parameters out, but LoRA always has some."""
-    if any(parameter.role == "frozen" for parameter in shard.untrained):
+    ties = metadata.get("shared_params") or ()  # which stay in the state dict
+    if any(p.role == "frozen" and p.name not in ties for p in shard.untrained):
         return False
     names = [parameter.name for parameter in shard.optimizer.parameters()]
     return any(".lora_" in n for n in names) and not any(".base_layer.weight" in n for n in names)
@@ -95,11 +131,6 @@ def _refuse_unsupported(folder: TagFolder, file: TorchFile, tp: int, *, has_shar
     metadata = file.tree
     has_experts = bool(folder.expert_files or experts.autoep_layers(metadata))
     is_zero = metadata.get("param_shapes") is not None
-    if is_zero and not has_shards:
-        count = ranks.rank_count(metadata.get("dp_world_size", 1))
-        is_bf16 = Config(metadata.get("ds_config")).flag("bf16", "enabled")
-        names = [optimizer_file_name(rank, 0, is_bf16) for rank in range(count)]
-        raise MissingFilesError(folder.location, names)
     layers, frozen = experts.autoep_layers(metadata), metadata.get("frozen_param_shapes") or ()
     if has_experts and tp > 1:
         kind = "experts together with tensor parallelism"
@@ -123,6 +154,8 @@ async def _read_shards(
         with blame_file(grid[mp][0].location if grid else file.location):
             if checkpoint.layout == "stage0":
                 optimizers.append(await read_stage0(file, state_dicts[mp]))
+            elif checkpoint.layout == "weights":
+                optimizers.append(_without_optimizer(file, state_dicts[mp]))
             elif checkpoint.layout == "stage3":
                 optimizers.append(stage3.read_stage3(grid[mp], file))
             else:

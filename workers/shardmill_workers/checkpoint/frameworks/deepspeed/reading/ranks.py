@@ -13,7 +13,7 @@ from shardmill_workers.checkpoint.frameworks.deepspeed.tag_folder import (
     optimizer_file_name,
 )
 from shardmill_workers.checkpoint.requests import MOST_RANKS
-from shardmill_workers.errors import DamagedFileError, name_some
+from shardmill_workers.errors import DamagedFileError, UnsupportedError, name_some
 from shardmill_workers.formats.inert import Instance
 from shardmill_workers.storage import FileInfo, locations
 
@@ -66,6 +66,25 @@ def _loss_scale(file: TorchFile) -> Any:
     return scaler.attributes.get("cur_scale") if isinstance(scaler, Instance) else None
 
 
+async def with_true_ranks(folder: TagFolder) -> TagFolder:
+    """DeepSpeed 0.17.0 to 0.19.5 name files by Ulysses' rank, with no model parallelism."""
+    if folder.parts:
+        raise UnsupportedError(
+            f"{folder.location} holds {name_some(folder.parts, 3)}, the pieces that DeepSpeed's "
+            "fast writer cuts a file into, which is not supported; save without `writer` in the "
+            "checkpoint section of the config"
+        )
+    for ranks in (folder.optimizer_files, folder.stage3_model_files):
+        if len({dp for _, dp in ranks}) != len(ranks):
+            return folder
+    first = folder.model_files.get(0) or folder.stage3_model_files.get((0, 0))
+    if first and any(mp for mp, _ in (*folder.optimizer_files, *folder.stage3_model_files)):
+        with blame_file(first.location):
+            if (await Reader().open(first)).tree.get("mp_world_size") == 1:
+                return folder.with_sequence_ranks()
+    return folder
+
+
 async def open_model_states(folder: TagFolder, reader: Reader, *, stage3: bool) -> list[TorchFile]:
     """One for each model-parallel rank: in stage 3, those of data-parallel rank 0."""
     present = folder.model_files
@@ -92,9 +111,9 @@ async def open_model_states(folder: TagFolder, reader: Reader, *, stage3: bool) 
     return files
 
 
-def _require_own_name(file: TorchFile, rank: tuple[int, int]) -> None:
-    match = OPTIMIZER_FILE.fullmatch(f"{file.saved_as}.pt")
-    if match and (int(match[2]), int(match[1])) != rank:
+def _require_own_name(file: TorchFile) -> None:
+    saved, own = map(OPTIMIZER_FILE.fullmatch, (f"{file.saved_as}.pt", file.name))
+    if saved and own and list(map(int, saved.groups())) != list(map(int, own.groups())):
         raise DamagedFileError(
             f"{file.location} was saved as {file.saved_as}.pt, so it holds another rank's "
             "state; restore the right file"
@@ -111,8 +130,8 @@ async def open_optimizer_files(
         )
     ranks = sorted(folder.optimizer_files)
     files = await reader.open_all([folder.optimizer_files[rank] for rank in ranks], scalars=True)
-    for rank, file in zip(ranks, files, strict=True):
-        _require_own_name(file, rank)
+    for file in files:
+        _require_own_name(file)
     if files:
         require_agreement(files, "zero_stage", saved_stage)
         require_agreement(files, "partition_count", _partitions)
@@ -130,7 +149,7 @@ def by_rank(
     rank_count(dp * model_ranks)
     ranks = [(mp, rank) for mp in range(model_ranks) for rank in range(dp)]
     missing = [
-        f"{optimizer_file_name(rank, mp, folder.is_bf16)} (rank {rank} of {dp})"
+        f"{optimizer_file_name(rank, mp + rank % folder.sp, folder.is_bf16)} (rank {rank} of {dp})"
         for mp, rank in ranks
         if (mp, rank) not in files
     ]

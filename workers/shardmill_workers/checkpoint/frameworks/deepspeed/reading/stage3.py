@@ -128,7 +128,8 @@ async def read_frozen(
     ranks = [(mp, rank) for rank in range(1, dp)]
     if missing := [rank for rank in ranks if rank not in folder.stage3_model_files]:
         names = [
-            f"{model_file_name(*rank)} (with its part of the frozen weights)" for rank in missing
+            f"{model_file_name(mp + rank % folder.sp, rank)} (with its part of the frozen weights)"
+            for _, rank in missing
         ]
         raise MissingFilesError(folder.location, names)
     others = await reader.open_all([folder.stage3_model_files[r] for r in ranks], shares_tree=True)

@@ -36,8 +36,8 @@ def _with_module(tree: dict[str, Any], shard: Shard, spec: ZeroSpec) -> dict[str
         weights[parameter.name] = pickled(weight)
     module = Ordered(tree["module"])
     module.states = getattr(tree["module"], "states", ())
-    module |= weights
-    module |= {name: weights[stored] for name, stored in shard.aliases.items() if stored in weights}
+    tied = {name: weights[stored] for name, stored in shard.aliases.items() if stored in weights}
+    module |= {shard.saved_names.get(name, name): value for name, value in (weights | tied).items()}
     changes: dict[str, Any] = {"module": module, "shared_params": dict(shard.aliases)}
     if frozen:
         changes["frozen_param_shapes"] = pickled_shapes(frozen)
