@@ -125,6 +125,21 @@ class Compared(Blockwise):
         return first
 
 
+class RoundsTo(Blockwise):
+    """The first of two contents of floats. Adds `note` unless it rounds to the second."""
+
+    def __init__(self, sources: Sequence[Content], dtypes: tuple[DType, DType], note: Note) -> None:
+        super().__init__(sources, sources[0].size // dtypes[0].size, dtypes[0].size)
+        self._dtypes, self._note = dtypes, note
+
+    def _compute(self, inputs: list[Buffer], units: int, notes: Notes) -> Buffer:
+        wide, narrow = self._dtypes
+        rounded = inputs[0] if wide == narrow else encode(decode(inputs[0], wide), narrow)
+        if bytes(rounded) != bytes(inputs[1]):
+            notes.add(self._note)
+        return inputs[0]
+
+
 class Measured(Blockwise):
     """The first of two contents of numbers. Notes by how much they differ, if they do."""
 

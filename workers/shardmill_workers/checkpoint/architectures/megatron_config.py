@@ -1,9 +1,338 @@
-"""Megatron's settings as a Hugging Face config."""
+"""Megatron's settings as a Hugging Face config, and back.
 
+What changes the model's function is translated or refused.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from shardmill_workers.checkpoint.state import TrainingState
+from shardmill_workers.checkpoint.architectures import families
+from shardmill_workers.checkpoint.architectures.megatron_arguments import (
+    DEFAULTS,
+    INEXPRESSIBLE,
+    Arguments,
+    flag_of,
+    normalized,
+)
+from shardmill_workers.checkpoint.architectures.model import Model, model_of
+from shardmill_workers.checkpoint.architectures.rules import Architecture
+from shardmill_workers.checkpoint.state import WEIGHT, Parameter, TrainingState
+from shardmill_workers.checkpoint.tensor import Tensor
+from shardmill_workers.errors import UnsupportedError, name_some
+from shardmill_workers.formats.dtypes import FLOAT32
+from shardmill_workers.transfer.content import Zeros
+
+Config = dict[str, Any]
+
+_EMBEDDING = "embedding.word_embeddings.weight"
+_LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+_YARN = {"beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 4096}
+"""Megatron's flags cannot change these."""
+_LATENT_EPSILON = 1e-6
+"""Of the norms inside transformers' latent attention, whatever its config says."""
+_SIZES = {
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "ffn_hidden_size": "intermediate_size",
+    "num_attention_heads": "num_attention_heads",
+    "max_position_embeddings": "max_position_embeddings",
+}
+_LATENT = {
+    "q_lora_rank": "q_lora_rank",
+    "kv_lora_rank": "kv_lora_rank",
+    "qk_head_dim": "qk_nope_head_dim",
+    "qk_pos_emb_head_dim": "qk_rope_head_dim",
+    "v_head_dim": "v_head_dim",
+}
+_FREE_TO_DIFFER = ("vocab_size", "max_position_embeddings", "bias_gelu_fusion")
+"""Megatron pads the first, ignores the second under RoPE, and picks GELU's kernel by the third."""
 
 
-def describe(state: TrainingState) -> tuple[TrainingState, dict[str, Any] | None]:
-    return state, state.config
+def _refuse(arguments: Arguments, wrong: Mapping[str, Any]) -> None:
+    """`wrong` says of some arguments whether they are."""
+    if flags := [" ".join(flag_of(key, arguments.get(key))) for key in wrong if wrong[key]]:
+        raise UnsupportedError(
+            f"the run has {name_some(flags)}, with which it is none of transformers' "
+            f"{', '.join(families.FAMILIES)}; --format safetensors and --format megatron still work"
+        )
+
+
+def _family(a: Arguments) -> Architecture:
+    if a["multi_latent_attention"]:
+        return families.DEEPSEEK_V3
+    if a["num_experts"]:
+        return families.QWEN3_MOE if a["qk_layernorm"] else families.MIXTRAL
+    if not a["swiglu"] and a["normalization"] == "LayerNorm":
+        return families.GPT2
+    if a["qk_layernorm"]:
+        return families.QWEN3
+    if a["add_qkv_bias"] and not a["add_bias_linear"]:
+        return families.QWEN2
+    return families.MISTRAL if a["window_size"] else families.LLAMA
+
+
+def _refuse_inexpressible(a: Arguments, family: Architecture) -> None:
+    is_gpt2, is_latent = family is families.GPT2, family is families.DEEPSEEK_V3
+    has_window = family in (families.MISTRAL, families.MIXTRAL)
+    _refuse(
+        a,
+        {key: a[key] != usual for key, usual in INEXPRESSIBLE.items()}
+        | {
+            "position_embedding_type": a["position_embedding_type"]
+            != ("learned_absolute" if is_gpt2 else "rope"),
+            "normalization": not is_gpt2 and a["normalization"] != "RMSNorm",
+            "swiglu": not is_gpt2 and not a["swiglu"],
+            "group_query_attention": is_gpt2 and a["group_query_attention"],
+            "qk_layernorm": is_latent and not a["qk_layernorm"],
+            "window_size": a["window_size"] and (not has_window or a["window_size"][1]),
+            "rotary_seq_len_interpolation_factor": a["rotary_seq_len_interpolation_factor"]
+            and a["use_rope_scaling"],
+        },
+    )
+
+
+def _rope(a: Arguments) -> Config:
+    factor = float(a["rotary_scaling_factor"])
+    if a["multi_latent_attention"]:
+        is_yarn = a["rope_type"] != "rope"
+        is_scaled = bool(a["mscale"] and a["mscale_all_dim"])
+        odd_scale = (not is_scaled and (a["mscale"], a["mscale_all_dim"]) != (1, 0)) and is_yarn
+        odd = {"mscale": odd_scale, "mscale_all_dim": not is_yarn and a["mscale_all_dim"]}
+        _refuse(a, odd if factor > 1 else {})
+        if not is_yarn or factor == 1:
+            return {"rope_type": "default"}
+        fixed = {key: a.get(key) or usual for key, usual in _YARN.items()}
+        scales = {key: float(a[key]) for key in ("mscale", "mscale_all_dim") if is_scaled}
+        betas = {key: float(fixed[key]) for key in ("beta_fast", "beta_slow")}
+        return {"rope_type": "yarn", "factor": factor, **fixed, **betas, **scales}
+    if a["use_rope_scaling"]:
+        bands = {key: float(a.get(key) or _LLAMA3[key]) for key in _LLAMA3 if "freq" in key}
+        length = {"original_max_position_embeddings": a.get("old_context_len") or 8192}
+        return {"rope_type": "llama3", "factor": float(a["rope_scaling_factor"]), **bands, **length}
+    if stretch := a["rotary_seq_len_interpolation_factor"]:
+        return {"rope_type": "linear", "factor": float(stretch)}
+    return {"rope_type": "default"}
+
+
+def _experts(a: Arguments, family: Architecture) -> Config:
+    layers, pattern, topk = range(a["num_layers"]), a["moe_layer_freq"], a["moe_router_topk"]
+    dense = [n for n in layers if not (pattern[n] if type(pattern) is list else n % pattern == 0)]
+    is_latent, is_mixtral = family is families.DEEPSEEK_V3, family is families.MIXTRAL
+    groups, chosen = a["moe_router_num_groups"] or 1, a["moe_router_group_topk"]
+    is_limited = chosen is not None and chosen != groups
+    shared, width = a["moe_shared_expert_intermediate_size"] or 0, a["moe_ffn_hidden_size"]
+    scale = a["moe_router_topk_scaling_factor"] or 1
+    _refuse(
+        a,
+        {
+            "moe_router_score_function": a["moe_router_score_function"]
+            != ("sigmoid" if is_latent else "softmax"),
+            "moe_router_load_balancing_type": "sinkhorn"
+            in str(a.get("moe_router_load_balancing_type")),
+            "moe_router_pre_softmax": is_mixtral and a["moe_router_pre_softmax"],
+            "moe_router_topk_scaling_factor": not is_latent and scale != 1,
+            # Megatron ranks a group by its best topk / group_topk experts, transformers by two.
+            "moe_router_group_topk": is_limited and (not is_latent or topk // chosen != 2),
+            "moe_shared_expert_intermediate_size": shared % width if is_latent else shared,
+            "moe_layer_freq": dense and (is_mixtral or (is_latent and dense[-1] >= len(dense))),
+        },
+    )
+    config = {"num_experts_per_tok": topk}
+    if is_mixtral:
+        return config | {"num_local_experts": a["num_experts"], "intermediate_size": width}
+    config["moe_intermediate_size"] = width
+    if not is_latent:
+        own = {"num_experts": a["num_experts"], "decoder_sparse_step": 1, "mlp_only_layers": dense}
+        return config | own | {"norm_topk_prob": not a["moe_router_pre_softmax"]}
+    return config | {
+        "n_routed_experts": a["num_experts"],
+        "n_shared_experts": shared // width,
+        "first_k_dense_replace": len(dense),
+        "n_group": groups if is_limited else 1,
+        "topk_group": chosen if is_limited else 1,
+        "routed_scaling_factor": float(scale),
+        "norm_topk_prob": topk > 1,
+    }
+
+
+def config_of(a: Arguments) -> Config:
+    _refuse_inexpressible(a, family := _family(a))
+    config: Config = {
+        "architectures": [family.class_name],
+        "model_type": family.model_type,
+        "vocab_size": a["vocab_size"],
+        "tie_word_embeddings": not a["untie_embeddings_and_output_weights"],
+        **dict.fromkeys(("bos_token_id", "eos_token_id")),  # Megatron does not save them
+    }
+    if family is families.GPT2:
+        is_tanh = a["bias_gelu_fusion"] or a["openai_gelu"]
+        names = ("n_layer", "n_embd", "n_inner", "n_head", "n_positions")
+        config |= {name: a[key] for name, key in zip(names, _SIZES, strict=True)}
+        config |= dict.fromkeys(("resid_pdrop", "embd_pdrop"), a.get("hidden_dropout", 0.0))
+        return config | {
+            "attn_pdrop": a.get("attention_dropout", 0.0),
+            "layer_norm_epsilon": a["norm_epsilon"],
+            "activation_function": "gelu_new" if is_tanh else "gelu",
+        }
+    rope, theta = _rope(a), float(a["rotary_base"])
+    config |= {name: a[key] for key, name in _SIZES.items()}
+    config |= {
+        "hidden_act": "silu",
+        "rms_norm_eps": a["norm_epsilon"],
+        "attention_dropout": a.get("attention_dropout", 0.0),
+        "num_key_value_heads": a["num_query_groups"],
+        # Before version 5, transformers would silently miss `rope_parameters`. All read these.
+        "rope_theta": theta,
+        "rope_scaling": None if rope["rope_type"] == "default" else rope,
+    }
+    if family is families.DEEPSEEK_V3:
+        config |= {name: a[key] for key, name in _LATENT.items()} | {"rope_interleave": True}
+        config["num_key_value_heads"] = a["num_attention_heads"]
+        config["first_k_dense_replace"] = a["num_layers"]
+    else:
+        config["head_dim"] = a["kv_channels"]
+    if family is families.LLAMA:
+        config |= dict.fromkeys(("attention_bias", "mlp_bias"), a["add_bias_linear"])
+    if family in (families.MISTRAL, families.MIXTRAL):
+        config["sliding_window"] = a["window_size"] and a["window_size"][0] + 1
+    return config | (_experts(a, family) if a["num_experts"] else {})
+
+
+def _refuse_config(model: Model, wrong: Mapping[str, Any]) -> None:
+    if keys := [f"{key} {model.get(key)!r:.200}" for key in wrong if wrong[key]]:
+        raise UnsupportedError(f"Megatron has no flags for a model with {name_some(keys)}")
+
+
+def _rope_arguments(model: Model) -> Arguments:
+    key = "rope_scaling" if model.get("rope_scaling") else "rope_parameters"
+    rope, is_latent = model.get(key, {}), model.family is families.DEEPSEEK_V3
+    kind, factor = rope.get("rope_type", rope.get("type", "default")), rope.get("factor")
+    theta = rope.get("rope_theta") or model.get("rope_theta", 10000)
+    is_partial = rope.get("partial_rotary_factor", model.get("partial_rotary_factor", 1)) != 1
+    _refuse_config(model, {"rope_theta": theta != int(theta), "partial_rotary_factor": is_partial})
+    found = {"position_embedding_type": "rope", "rotary_base": int(theta)}
+    if kind == "default":
+        return found | ({"rope_type": "rope"} if is_latent else {})
+    if is_latent and kind == "yarn" and not rope.get("attention_factor"):
+        scales = {name: rope.get(name) for name in ("mscale", "mscale_all_dim")}
+        fits = all((rope.get(name) or usual) == usual for name, usual in _YARN.items())
+        if fits and rope.get("truncate", True) and (scales["mscale"] or not any(scales.values())):
+            own = {"rope_type": "yarn", "rotary_scaling_factor": factor}
+            return found | own | (scales if all(scales.values()) else {})
+    if not is_latent and kind == "llama3" and all(rope.get(k) == v for k, v in _LLAMA3.items()):
+        return found | {"use_rope_scaling": True, "rope_scaling_factor": factor}
+    _refuse_config(model, {key: is_latent or kind != "linear" or factor != int(factor)})
+    return found | {"rotary_seq_len_interpolation_factor": int(factor)}
+
+
+def _expert_arguments(model: Model) -> Arguments:
+    sizes, is_latent = model.sizes, model.family is families.DEEPSEEK_V3
+    topk, is_normalized = model.get("num_experts_per_tok", 2), bool(model.get("norm_topk_prob"))
+    pattern = [int(layer in model.sparse) for layer in range(sizes["layers"])]
+    found = {
+        "num_experts": sizes["experts"],
+        "moe_ffn_hidden_size": sizes["expert_ffn"],
+        "moe_router_topk": topk,
+        "moe_layer_freq": 1 if all(pattern) else pattern,
+    }
+    if not is_latent:
+        _refuse_config(model, {"num_experts_per_tok": is_normalized and topk == 1})
+        return found | {"moe_router_pre_softmax": not is_normalized}
+    groups, chosen = model.get("n_group", 8), model.get("topk_group", 4)
+    odd = {"norm_topk_prob": is_normalized != (topk > 1)}
+    _refuse_config(model, odd | {"topk_group": chosen != groups and topk // chosen != 2})
+    if chosen != groups:
+        found |= {"moe_router_num_groups": groups, "moe_router_group_topk": chosen}
+    return found | {
+        "moe_router_score_function": "sigmoid",
+        "moe_router_enable_expert_bias": True,
+        "moe_router_topk_scaling_factor": model.get("routed_scaling_factor", 2.5),
+        "moe_shared_expert_intermediate_size": sizes["shared_ffn"] or None,
+    }
+
+
+def arguments_of(model: Model) -> Arguments:
+    sizes, family, get = model.sizes, model.family, model.get
+    found: Arguments = {
+        "num_layers": sizes["layers"],
+        "hidden_size": sizes["hidden"],
+        "ffn_hidden_size": sizes["ffn"] if len(model.sparse) < sizes["layers"] else None,
+        "num_attention_heads": sizes["heads"],
+        "max_position_embeddings": sizes["positions"] or None,
+        "vocab_size": sizes["vocab"],
+        "untie_embeddings_and_output_weights": bool(sizes["untied"]),
+    }
+    if family is families.GPT2:
+        activation = get("activation_function", "gelu_new")
+        odd = {
+            "activation_function": activation not in ("gelu", "gelu_new", "gelu_pytorch_tanh"),
+            "scale_attn_weights": not get("scale_attn_weights", True),
+            "scale_attn_by_inverse_layer_idx": get("scale_attn_by_inverse_layer_idx"),
+        }
+        _refuse_config(model, odd)
+        found["norm_epsilon"] = get("layer_norm_epsilon", 1e-5)
+        return normalized(found | {"bias_gelu_fusion": activation != "gelu"})
+    is_latent = family is families.DEEPSEEK_V3
+    odd = {
+        "hidden_act": get("hidden_act", "silu") not in ("silu", "swish"),
+        "attention_bias": sizes["output_bias"] != sizes["mlp_bias"],
+        "use_sliding_window": get("use_sliding_window"),
+        "rope_interleave": is_latent and not get("rope_interleave"),
+    }
+    _refuse_config(model, odd)
+    window = get("sliding_window") if family in (families.MISTRAL, families.MIXTRAL) else None
+    found |= {
+        "normalization": "RMSNorm",
+        "norm_epsilon": get("rms_norm_eps", 1e-6),
+        "swiglu": True,
+        "add_bias_linear": bool(sizes["mlp_bias"]),
+        "add_qkv_bias": family is families.QWEN2,
+        "qk_layernorm": is_latent or family in (families.QWEN3, families.QWEN3_MOE),
+        "window_size": (window - 1, 0) if window else None,
+        **_rope_arguments(model),
+        **(_expert_arguments(model) if model.sparse else {}),
+    }
+    if is_latent:
+        found |= {key: get(name) for key, name in _LATENT.items()}
+        found["multi_latent_attention"] = True
+    else:
+        found |= {"group_query_attention": True, "num_query_groups": sizes["kv_heads"]}
+        found["kv_channels"] = sizes["head"]
+    found["ffn_hidden_size"] = found["ffn_hidden_size"] or sizes["expert_ffn"]
+    return normalized(found)
+
+
+def _require_agreement(own: Config, given: Config) -> None:
+    if (model := model_of(given)) is None or (saved := model_of(own)) is None:
+        return
+    first, second = arguments_of(saved), arguments_of(model)
+    if differing := [
+        f"{key} is {first[key]} in the run and {second[key]} by the config"
+        for key in DEFAULTS
+        if first[key] != second[key] and key not in _FREE_TO_DIFFER
+    ]:
+        raise UnsupportedError(f"the config is of another model: {name_some(differing)}")
+
+
+def describe(state: TrainingState) -> tuple[TrainingState, Config | None]:
+    """`state` has each layer's tensors apart. A config that it has must agree with the run."""
+    if not state.arguments:
+        return state, state.config
+    a, held = normalized(state.arguments), {p.name: p for p in state.parameters}
+    left_out, added = list(state.left_out), []
+    if not a["vocab_size"] and _EMBEDDING in held:
+        a["vocab_size"] = held[_EMBEDDING].shape[0]
+        left_out += [] if state.config else ["the vocabulary's size before padding (give --model)"]
+    config = config_of(a)
+    if state.config:
+        _require_agreement(config, state.config)
+    if a["multi_latent_attention"]:
+        if a["norm_epsilon"] != _LATENT_EPSILON:
+            left_out.append(f"the latent norms' epsilon (transformers takes {_LATENT_EPSILON})")
+        for name in (name for name in held if name.endswith(".router.weight")):
+            if (bias := name.replace(".weight", ".expert_bias")) not in held:
+                zeros = Tensor(FLOAT32, (a["num_experts"],), Zeros(4 * a["num_experts"]))
+                added.append(Parameter(bias, {WEIGHT: zeros}, role="buffer"))
+    state = replace(state, parameters=[*state.parameters, *added], left_out=left_out)
+    return state, state.config or config

@@ -79,10 +79,12 @@ def fused_name(name: str, is_latent: bool) -> str:
     return f"{match[1]}{match[2]}.{_respelled(match[3], table)}"
 
 
-def other_spellings(key: str) -> list[str]:
-    """The names of a norm that is a module of its own, as before experts or latent attention."""
-    pairs = (_FUSED_NORMS | _LATENT_NORMS).items()
-    return [key.replace(fused, apart) for apart, fused in pairs if fused in key]
+def spellings(key: str, is_latent: bool) -> list[str]:
+    """A norm's key as a part of the next linear, and as a module of its own; or else the key."""
+    for apart, fused in (_FUSED_NORMS | (_LATENT_NORMS if is_latent else {})).items():
+        if match := re.fullmatch(rf"(decoder\.layers\.(?:\d+\.)?)(?:{apart}|{fused})(\w+)", key):
+            return [match[1] + fused + match[2], match[1] + apart + match[2]]
+    return [key]
 
 
 def has_latent_attention(names: Iterable[str]) -> bool:

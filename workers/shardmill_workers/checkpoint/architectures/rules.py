@@ -1,5 +1,4 @@
 """A family of models: its tensors as `save_pretrained` names them, and other frameworks' rules.
-from shardmill_workers.checkpoint.architectures.views import View
 
 Patterns hold {layer}, {expert}, and {kind} for "weight" or "bias". Where Hugging Face's name has
 an {expert} and the other has none, the other stacks the experts.

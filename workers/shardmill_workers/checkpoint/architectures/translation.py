@@ -1,5 +1,4 @@
 """Moves a state between conventions, by way of the names that `save_pretrained` writes.
-from shardmill_workers.checkpoint.architectures.model import Model
 
 Every optimizer state moves as its weight does.
 """

@@ -10,6 +10,7 @@ import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from shardmill_workers import storage
@@ -22,7 +23,7 @@ from shardmill_workers.checkpoint.containers.folder import (
     cut_short,
 )
 from shardmill_workers.checkpoint.containers.torch_file import Reader
-from shardmill_workers.checkpoint.tensor import Tensor, assemble
+from shardmill_workers.checkpoint.tensor import Tensor, assemble, concatenate
 from shardmill_workers.checkpoint.tensor.pickled import scalar_tensor
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.errors import DamagedFileError, UnsupportedError
@@ -121,6 +122,29 @@ class Dcp:
                 return assemble(shape, pieces)
             except ValueError as error:
                 raise ValueError(f"of the chunks of {key}, {error}") from None
+
+    def sparse_vector(self, key: str) -> Tensor:
+        """A vector whose chunks may leave gaps, which read as zeros, and overrun its end."""
+        item, pieces, end = self.items[key], list[Tensor](), 0
+        if (dtype := DTYPES.get(item.dtype or "")) is None or len(item.shape) != 1:
+            raise UnsupportedError(f"{self.origin}: {key} is no vector of a known type")
+        runs: list[list[Box]] = []
+        for box in sorted(box for box in item.boxes() if box.sizes[0] > 0):
+            if box.offsets[0] < end:
+                raise DamagedFileError(f"{self.origin}: the chunks of {key} overlap")
+            runs += [[]] if box.offsets[0] > end or not runs else []
+            runs[-1].append(box)
+            end = box.offsets[0] + box.sizes[0]
+        end = 0
+        for run in runs:
+            gap = run[0].offsets[0] - end
+            bounds = array("q", accumulate((b.sizes[0] * dtype.size for b in run), initial=0))
+            places = array("q", [number for box in run for number in box.place])
+            data = Chunks(self.files, dtype, places, bounds)
+            pieces.append(Tensor(dtype, (gap,), Zeros(gap * dtype.size)))
+            pieces.append(Tensor(dtype, (data.size // dtype.size,), data))
+            end += gap + pieces[-1].numel
+        return concatenate(pieces)
 
     async def load(self, keys: Iterable[str]) -> dict[str, Any]:
         """Read objects, as they were pickled, and tensors of one element."""

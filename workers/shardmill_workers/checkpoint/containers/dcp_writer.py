@@ -36,7 +36,7 @@ class DcpWriter:
         self._described: dict[str, Instance] = {}
         self._paths: dict[str, Path] = {}
         self._places: dict[Instance, Instance] = {}
-        self._chunks: dict[str, list[tuple[Instance, Instance]]] = {}
+        self._chunks: dict[str, list[tuple[Instance | None, Instance]]] = {}
         self._templates: dict[object, TorchTemplate] = {}
 
     def _append(self, segments: list[Segment]) -> Instance:
@@ -63,8 +63,8 @@ class DcpWriter:
         self._paths[key] = path
         if not isinstance(value, Tensor):
             self._described[key] = Instance(Global(_TYPES, "BytesStorageMetadata"), how="new")
-            index = new_object(_TYPES, "MetadataIndex", fqn=key, index=None)
-            self._places[index] = self._append(torch_file(value))
+            self._chunks[key] = [(None, self._append(torch_file(value)))]
+            self.share(path, key)
             return
         sizes: Shape = (1,) * stacked_axes + value.shape[stacked_axes:]
         chunks, shape, self._chunks[key] = [], new_shape(sizes), []
@@ -84,12 +84,12 @@ class DcpWriter:
         self.share(path, key)
 
     def share(self, path: Path, stored: str) -> None:
-        """Give the tensor of the key `stored` another path too, at no cost in bytes."""
+        """Give the value of the key `stored` another path too, at no cost in bytes."""
         key = ".".join(map(str, path))
         self._paths[key], self._described[key] = path, self._described[stored]
         for number, (offsets, place) in enumerate(self._chunks[stored]):
-            index = new_object(_TYPES, "MetadataIndex", fqn=key, index=number, offset=offsets)
-            self._places[index] = place
+            where = {"index": number, "offset": offsets} if offsets else {"index": None}
+            self._places[new_object(_TYPES, "MetadataIndex", fqn=key, **where)] = place
 
     def finish(self, *, with_paths: bool = True) -> OutputFiles:
         metadata = new_object(

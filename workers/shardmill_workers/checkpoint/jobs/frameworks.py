@@ -5,8 +5,9 @@ from shardmill_workers.checkpoint.frameworks.deepspeed.framework import DeepSpee
 from shardmill_workers.checkpoint.frameworks.fsdp.framework import Fsdp
 from shardmill_workers.checkpoint.frameworks.huggingface.framework import HuggingFace
 from shardmill_workers.checkpoint.frameworks.interface import Framework
+from shardmill_workers.checkpoint.frameworks.megatron.framework import Megatron
 
-FRAMEWORKS: tuple[Framework, ...] = (DeepSpeed(), Fsdp(), HuggingFace())
+FRAMEWORKS: tuple[Framework, ...] = (DeepSpeed(), Megatron(), Fsdp(), HuggingFace())
 
 
 def framework_of(folder: Folder) -> Framework | None:

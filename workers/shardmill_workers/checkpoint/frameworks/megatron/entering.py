@@ -1,0 +1,109 @@
+"""Makes a Megatron run of another framework's state."""
+
+from dataclasses import replace
+from typing import Any
+
+from shardmill_workers.checkpoint.architectures.megatron_config import arguments_of
+from shardmill_workers.checkpoint.architectures.megatron_names import stacked
+from shardmill_workers.checkpoint.architectures.translation import as_saved_model, from_saved
+from shardmill_workers.checkpoint.frameworks.megatron.run import Run
+from shardmill_workers.checkpoint.state import (
+    ADAM_STATES,
+    STEP,
+    WEIGHT,
+    Parameter,
+    TrainingState,
+    plain_settings,
+)
+from shardmill_workers.checkpoint.tensor import Tensor
+from shardmill_workers.checkpoint.tensor.pickled import as_number
+from shardmill_workers.errors import UnsupportedError, name_some
+from shardmill_workers.formats.dtypes import FLOAT32
+from shardmill_workers.transfer.content import Zeros
+
+_ROUTER_BIAS = "e_score_correction_bias"
+
+
+def _as_trained(state: TrainingState, warnings: list[str]) -> TrainingState:
+    """Megatron's loader wants Adam's moments of every parameter, and one count of steps."""
+    trained = [p for p in state.having("trained") if set(p.states) != {WEIGHT}]
+    if odd := next((p for p in trained if set(p.states) != {WEIGHT, *ADAM_STATES}), None):
+        raise UnsupportedError(
+            f"Megatron resumes only Adam, but {odd.name} has {name_some(odd.states)}; "
+            "export it with --format hf, and convert that"
+        )
+    if len(steps := {as_number(p.scalars.get(STEP, state.step)) for p in trained}) != 1:
+        raise UnsupportedError(
+            f"Megatron counts one step for all parameters, but these have {len(steps)} counts; "
+            "export it with --format hf, and convert that"
+        )
+    parameters, idle, step = [], [], {STEP: int(steps.pop() or 0)}
+    for p in state.parameters:
+        if not p.name.endswith(_ROUTER_BIAS):
+            idle += [] if len(p.states) > 1 else [p.name]
+            zeros = Tensor(FLOAT32, p.shape, Zeros(p.numel * FLOAT32.size))
+            widened = p.viewed(Tensor.widened).states
+            states = dict.fromkeys((WEIGHT, *ADAM_STATES), zeros) | widened
+            p = replace(p, states=states, scalars=step, role="trained")
+        parameters.append(p)
+    if idle:
+        warnings.append(f"{name_some(idle)} were not trained; Megatron trains them unless frozen")
+    return replace(state, parameters=parameters)
+
+
+def _groups(state: TrainingState, warnings: list[str]) -> list[dict[str, Any]]:
+    """Megatron has one rate, and decays all but the vectors."""
+    members = [p for p in state.having("trained") if p.group is not None]
+    used = [plain_settings(state.groups[n]) for n in sorted({p.group or 0 for p in members})]
+    for key in ("betas", "eps"):
+        if len({repr(group.get(key)) for group in used}) > 1:
+            raise UnsupportedError(f"the groups differ in {key}, of which Megatron has only one")
+    first, decay = used[0], max(group.get("weight_decay", 0.0) for group in used)
+
+    def is_decayed_alike(p: Parameter) -> bool:
+        own = as_number(state.groups[p.group or 0].get("weight_decay", 0.0))
+        return bool(own == decay * (len(p.shape) > 1))
+
+    if others := [p.name for p in members if not is_decayed_alike(p)]:
+        warnings.append(f"Megatron decays all matrices and no vectors, unlike {name_some(others)}")
+    if len({group.get("lr") for group in used}) > 1:
+        warnings.append("the groups have different rates; Megatron takes the first for all")
+    if decay and first.get("decoupled_weight_decay", first.get("adam_w_mode")) is False:
+        warnings.append("the run added its weight decay to the gradient; Megatron decouples it")
+    settings = {
+        "lr_mult": 1.0,
+        "is_decoupled_lr": False,
+        "max_lr": first.get("initial_lr", first.get("lr")),
+        "min_lr": 0.0,
+        "lr": first.get("lr"),
+        "betas": tuple(first.get("betas", (0.9, 0.999))),
+        "eps": first.get("eps", 1e-8),
+        "bias_correction": True,
+        STEP: state.optimizer_step,
+    }
+    return [settings | {"wd_mult": mult, "weight_decay": decay * mult} for mult in (1.0, 0.0)]
+
+
+def as_megatron(state: TrainingState, warnings: list[str]) -> tuple[TrainingState, Run]:
+    state, model = as_saved_model(state)
+    arguments, groups = arguments_of(model), []
+    if any(len(parameter.states) > 1 for parameter in state.parameters) and state.groups:
+        state = _as_trained(state, warnings)
+        groups = _groups(state, warnings)
+        if state.samples is None:
+            warnings.append(
+                "the source does not say how many samples it consumed, so Megatron's data and "
+                "schedule start from the first"
+            )
+    else:
+        weights = [replace(p, states={WEIGHT: p.weight}, role="trained") for p in state.parameters]
+        state = replace(state, parameters=weights, groups=[], step=None, samples=None)
+    state = from_saved(state, model, "megatron")
+    left_out = state.left_out + ["the source's schedule"] * (state.scheduler is not None)
+    parameters = stacked(state.parameters) if arguments["moe_layer_freq"] == 1 else state.parameters
+    computed_in = {p.model_dtype or p.weight.dtype for p in parameters if len(p.shape) > 1}
+    names = {dtype.name for dtype in computed_in}
+    arguments |= {"bf16": "bfloat16" in names, "fp16": "float16" in names}
+    arguments |= {"consumed_train_samples": state.samples or 0}
+    state = replace(state, parameters=parameters, left_out=left_out)
+    return state, Run({"iteration": state.step or 0}, arguments, groups)

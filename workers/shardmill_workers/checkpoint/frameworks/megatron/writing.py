@@ -1,0 +1,202 @@
+"""`--format megatron`: a `torch_dist` that loads at any parallel size, under either optimizer."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from shardmill_workers.checkpoint.architectures.megatron_arguments import flag_of, model_flags
+from shardmill_workers.checkpoint.architectures.megatron_names import (
+    has_latent_attention,
+    spellings,
+    stacked_axes,
+)
+from shardmill_workers.checkpoint.containers.dcp_writer import DcpWriter
+from shardmill_workers.checkpoint.containers.output_files import OutputFiles
+from shardmill_workers.checkpoint.containers.torch_file import Reader
+from shardmill_workers.checkpoint.containers.torch_writer import torch_file
+from shardmill_workers.checkpoint.frameworks.interface import Source
+from shardmill_workers.checkpoint.frameworks.megatron.assembly import SCHEDULE
+from shardmill_workers.checkpoint.frameworks.megatron.dist import (
+    BACKEND_FILE,
+    COMMON_FILE,
+    COMMON_KEY,
+    own_name,
+)
+from shardmill_workers.checkpoint.frameworks.megatron.entering import as_megatron
+from shardmill_workers.checkpoint.frameworks.megatron.run import Run
+from shardmill_workers.checkpoint.requests import ConvertRequest
+from shardmill_workers.checkpoint.state import STEP, WEIGHT, Parameter, TrainingState
+from shardmill_workers.checkpoint.tensor.pickled import as_number
+from shardmill_workers.errors import UnsupportedError
+from shardmill_workers.formats.inert import Instance, new_object
+from shardmill_workers.transfer.content import Constant
+from shardmill_workers.transfer.outputs import Output
+
+MODEL_FOLDER = "huggingface"
+_ITERATION_FILE = "latest_checkpointed_iteration.txt"
+_LAYOUT = "fully_reshardable"
+_BACKEND = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+_NOTHING: Any = [None]
+
+
+def _extra_states(parameter: Parameter, names: list[str]) -> Iterator[str]:
+    """The loader wants an object for every linear, and under Transformer Engine for more."""
+    counts = parameter.shape[: stacked_axes(parameter.name)] or (1,)
+    modules = [name.removesuffix(".weight") for name in names if name.endswith(".weight")]
+    modules += [m.replace("linear_proj", "core_attention") for m in modules if "linear_proj" in m]
+    for module, index in product(modules, product(*map(range, counts))):
+        shard = "_".join(".".join(map(str, numbers)) for numbers in (index, counts))
+        yield f"{module}._extra_state/shard_{shard}"
+
+
+async def _add_tensors(writer: DcpWriter, state: TrainingState, run: Run) -> None:
+    is_latent = has_latent_attention(parameter.name for parameter in state.parameters)
+    extra: dict[str, Any] = {}
+    held = {parameter.name for parameter in state.parameters}
+    for parameter in state.parameters:
+        key = parameter.name
+        names = [key, *(name for name in spellings(key, is_latent) if name not in held)]
+        is_trained = len(parameter.states) > 1
+        for kind, tensor in parameter.states.items():
+            # The loader rounds the master weights to the model's, so those are stored once.
+            masters = ("optimizer.state.param.", "optimizer.state.fp32_param.") * is_trained
+            prefixes = ("", *masters) if kind == WEIGHT else (f"optimizer.state.{kind}.",)
+            first, *others = (prefix + name for prefix in prefixes for name in names)
+            writer.add((first,), tensor.widened() if is_trained else tensor, stacked_axes(key))
+            for other in others:
+                writer.share((other,), first)
+        extra |= dict.fromkeys(_extra_states(parameter, names), _NOTHING)
+    if run.dcp:  # they hold FP8's scales
+        keys = [k for k, i in run.dcp.items.items() if "._extra_state/" in k and i.dtype is None]
+        extra |= {own_name(key): value for key, value in (await run.dcp.load(keys)).items()}
+    stored: dict[int, str] = {}
+    for key, value in extra.items():
+        if (first := stored.setdefault(id(value), key)) == key:
+            writer.add((key,), value)
+        else:
+            writer.share((key,), first)
+
+
+def _with_rates(run: Run, request: ConvertRequest, step: Any) -> list[dict[str, Any]]:
+    """The loader finds a group by its rates, so these must be the new run's."""
+    rates = {"max_lr": request.lr, "min_lr": request.min_lr}
+    given = {key: rate for key, rate in rates.items() if rate is not None}
+    usual = run.saved.get("lr", run.groups[0].get("max_lr"))
+    groups = []
+    for group in run.groups:
+        is_usual = group.get("max_lr") == usual and not group.get("is_decoupled_lr")
+        groups.append({**group, **(given if is_usual else {}), STEP: step})
+    return sorted(groups, key=lambda group: group.get("max_lr") != given.get("max_lr", usual))
+
+
+def _optimizer(groups: list[dict[str, Any]], ep: int) -> dict[Any, Any]:
+    def of(is_expert: bool) -> dict[str, Any]:
+        own = {"param_groups": [group | {"is_expert_parallel": is_expert} for group in groups]}
+        # The plain optimizer looks at the top, and the distributed one below.
+        return own | {"optimizer": own.copy(), "param_state_sharding_type": _LAYOUT}
+
+    return of(False) if ep == 1 else {0: of(False), 1: of(True)}
+
+
+def _training(
+    run: Run, request: ConvertRequest, step: Any, ep: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What the common state has of the optimizer, and the arguments that go with that."""
+    groups = _with_rates(run, request, step)
+    first, samples = groups[0], run.saved.get("consumed_train_samples") or 0
+    if not first.get("max_lr"):
+        raise UnsupportedError("the source has no learning rate; give the new run's with --lr")
+    rates = {"max_lr": first["max_lr"], "min_lr": first.get("min_lr", 0.0)}
+    constant = {"lr_warmup_steps": 0, "lr_decay_steps": max(samples, 1), "num_steps": samples}
+    schedule = run.common.get("opt_param_scheduler") or constant | {"lr_decay_style": "constant"}
+    common = {"optimizer": _optimizer(groups, ep), "opt_param_scheduler": schedule | rates}
+    settings = {"lr": rates["max_lr"], "min_lr": rates["min_lr"]}
+    if "betas" in first:
+        betas = dict(zip(("adam_beta1", "adam_beta2"), first["betas"], strict=True))
+        settings |= betas | {"adam_eps": first["eps"]}
+    decay = run.saved.get("weight_decay", max(g.get("weight_decay", 0.0) for g in groups))
+    return common, settings | {"weight_decay": decay}
+
+
+def _expert_size(run: Run, request: ConvertRequest) -> int:
+    ep, experts = request.ep or run.size("expert_model"), run.arguments["num_experts"] or 1
+    if experts % ep and run.arguments["num_layers"]:
+        raise UnsupportedError(f"--ep {ep} does not divide the model's {experts} expert(s)")
+    return ep
+
+
+def _namespace(run: Run, changes: dict[str, Any]) -> Instance:
+    saved = run.common.get("args")
+    own = saved.attributes if isinstance(saved, Instance) else _loadable(run.arguments)
+    return new_object("argparse", "Namespace", **own | changes)
+
+
+def _loadable(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Without the nested settings of a YAML file, and with what the loader compares."""
+    own = {key: value for key, value in arguments.items() if not isinstance(value, dict)}
+    return own | {
+        "layernorm_epsilon": arguments["norm_epsilon"],
+        "add_position_embedding": True,
+        "data_parallel_random_init": False,
+    }
+
+
+async def write_megatron(source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
+    state, run, warnings = source.state, source.state.native, list[str]()
+    is_own = isinstance(run, Run)
+    if not is_own:
+        state, run = as_megatron(state, warnings)
+    ep, has_optimizer = _expert_size(run, request), bool(state.groups)
+    common: dict[str, Any] = {
+        "checkpoint_version": 3.0,
+        "iteration": state.step or 0,
+        "num_floating_point_operations_so_far": run.common.get(
+            "num_floating_point_operations_so_far", 0
+        ),
+        "content_metadata": {
+            "singleton_local_shards": False,
+            **run.common.get("content_metadata", {}),
+            "distrib_optim_sharding_type": _LAYOUT,
+            "chained_optim_avoid_prefix": True,
+        },
+    }
+    settings: dict[str, Any] = {"expert_model_parallel_size": ep} if ep > 1 else {}
+    if has_optimizer:
+        training, rates = _training(run, request, as_number(state.optimizer_step), ep)
+        common, settings = common | training, settings | rates
+    changes = {"no_save_rng": True, "no_save_optim": not has_optimizer, "ckpt_format": "torch_dist"}
+    common["args"] = _namespace(run, {"expert_model_parallel_size": ep, **settings, **changes})
+
+    await _add_tensors(writer := DcpWriter(), state, run)
+    writer.add((COMMON_KEY,), [common])
+    files = writer.finish(with_paths=False)
+    files.outputs.append(Output(COMMON_FILE, torch_file(common)))
+    files.outputs.append(Output(BACKEND_FILE, [Constant(json.dumps(_BACKEND).encode())]))
+    for name, content in (
+        source.model_files.contents(reader) if source.model_files else {}
+    ).items():
+        files.add_side_file(f"{MODEL_FOLDER}/{name}", content)
+    is_release = not has_optimizer and not state.step
+    files.move_into("release" if is_release else f"iter_{state.step or 0:07}")
+    files.add_marker(_ITERATION_FILE, b"release" if is_release else b"%d" % (state.step or 0))
+    files.rivals.append("latest_train_state.pt")
+
+    settings |= {kind: True for kind in ("bf16", "fp16") if run.saved.get(kind)}
+    keeps_schedule = "opt_param_scheduler" in run.common and request.lr is request.min_lr is None
+    settings |= {"finetune": True} if is_release else {}
+    settings |= (
+        {"override_opt_param_scheduler": True} if has_optimizer and not keeps_schedule else {}
+    )
+    flags = model_flags(run.arguments) if run.arguments["num_layers"] else []
+    flags += [word for key, value in settings.items() for word in flag_of(key, value)]
+    flags += ["--ckpt-format", "torch_dist", "--load", request.destination]
+    files.result, files.warnings = {"megatron_flags": flags}, warnings
+    files.holds = replace(state, left_out=[item for item in state.left_out if item != SCHEDULE])
+    return files
