@@ -183,7 +183,7 @@ def authorities(
     """Those to try in turn, the cheapest first. There are none for a model with its own code."""
     if config is None or "model_type" not in config:
         return
-    if model := model_of({**config, "quantization_config": None}):
+    if model := model_of({k: v for k, v in config.items() if k != "quantization_config"}):
         yield Rules(model, dtype)
     from shardmill_workers.checkpoint.frameworks.huggingface.meta_model import classes_for
 

@@ -226,7 +226,7 @@ async def merge_lora(
     run = peft_run(source.state, request.strip_prefix)
     if len(run.adapters) > 1:
         raise UnsupportedError(
-            f"the checkpoint has the adapters {name_some(run.adapters)}; export them with "
+            f"the checkpoint has the adapters {name_some(sorted(run.adapters))}; export them with "
             "--trainable-only, and give --merge-lora the folder of one"
         )
     (name,) = run.adapters

@@ -37,8 +37,8 @@ class Published:
     """Each `model_dtype` is the type to write."""
     heads: TrainingState = field(default_factory=lambda: TrainingState([]))
     """What a wrapper has beside the model."""
-    class_name: str | None = None
-    """None if nothing here knows the model, so that it keeps its names."""
+    classes: list[str] = field(default_factory=list)
+    """Those that it is proven to fit. Without any, it has kept its names."""
 
 
 def chosen_part(state: TrainingState, given: str) -> tuple[TrainingState, TrainingState]:
@@ -74,35 +74,40 @@ def _typed(state: TrainingState, dtype: DType | None) -> TrainingState:
     return replace(state, parameters=typed)
 
 
-async def _by(authority: Authority, state: TrainingState, is_saved: bool) -> Published:
-    known = {name for names in authority.spellings for name in names}
-    model, heads = split_off(state, find_prefix(names_in(state), known), is_chosen=False)
-    _refuse_second_model([parameter.name for parameter in model.parameters], known)
+def _known_names(authority: Authority) -> set[str]:
+    return {name for names in authority.spellings for name in names}
+
+
+async def _by(authority: Authority, state: TrainingState, prefix: str, is_saved: bool) -> Published:
+    model, heads = split_off(state, prefix, is_chosen=False)
+    _refuse_second_model([p.name for p in model.parameters], _known_names(authority))
     if quantized_names(model) or (model.config or {}).get("quantization_config"):
         _require_quantized_model(model, authority)
-        return Published(_typed(model, authority.dtype), heads, authority.class_name)
-    return Published(await authority.saved(model, is_saved), heads, authority.class_name)
+        return Published(_typed(model, authority.dtype), heads, [authority.class_name])
+    return Published(await authority.saved(model, is_saved), heads, [authority.class_name])
 
 
-async def _by_first_that_fits(
-    state: TrainingState, dtype: DType | None, is_saved: bool
-) -> Published:
-    config, errors, with_heads = state.config or {}, [], []
+async def _by_what_fits(state: TrainingState, dtype: DType | None, is_saved: bool) -> Published:
+    config, names = state.config or {}, names_in(state)
+    errors, fitting, prefixes = [], [], set()
     for authority in authorities(config, dtype):
+        known = _known_names(authority)
+        prefix = find_prefix(names, known)
+        if any(name.removeprefix(prefix) in known for name in names):
+            prefixes.add(prefix)
         try:
-            found = await _by(authority, state, is_saved)
+            fitting.append((prefix, await _by(authority, state, prefix, is_saved)))
         except UnsupportedError as error:
             errors.append(error)
-            continue
-        # If the config names no class, another may have those heads as its own.
-        if isinstance(authority, Rules) or not found.heads.parameters:
-            return found
-        with_heads.append(found)
-    if with_heads:
-        return min(with_heads, key=lambda found: len(found.heads.parameters))
+        if fitting and isinstance(authority, Rules):
+            break
+    # If the config names no class, the trunk of a broken model must not pass for a whole one.
+    shortest = min(map(len, prefixes), default=None)
+    if found := [own for prefix, own in fitting if shortest in (None, len(prefix))]:
+        return replace(found[0], classes=[name for own in found for name in own.classes])
     if errors and "auto_map" not in config:
         raise errors[0]
-    model, heads = split_off(state, usual_prefix(names_in(state)), is_chosen=False)
+    model, heads = split_off(state, usual_prefix(names), is_chosen=False)
     return Published(_typed(model, dtype), heads)
 
 
@@ -114,7 +119,7 @@ async def as_published(
     if state.naming != "own":
         state, model = as_saved_model(state)
         rules = Rules(model, dtype)
-        return Published(await rules.saved(state, True), heads, rules.class_name)
+        return Published(await rules.saved(state, True), heads, [rules.class_name])
     if (packed := quantized_names(state)) and not (
         state.config is None or state.config.keys() & {"quantization_config", "auto_map"}
     ):
@@ -122,7 +127,7 @@ async def as_published(
             f"{name_some(sorted(packed), 3)} are quantized, but the model's config has no "
             "quantization_config; give one that has with --model"
         )
-    found = await _by_first_that_fits(state, dtype, is_saved)
+    found = await _by_what_fits(state, dtype, is_saved)
     found.heads.parameters += heads.parameters
     return found
 
@@ -149,8 +154,8 @@ def true_config(
         config = _retyped(config, name)
         if fills_gaps and not any(map(config.get, _TYPE_KEYS)):
             config[_TYPE_KEYS[0]] = name
-    if published.class_name and fills_gaps:
-        config = {**config, "architectures": [published.class_name]}
+    if len(published.classes) == 1 and fills_gaps:
+        config = {**config, "architectures": published.classes}
     return config
 
 

@@ -106,7 +106,7 @@ async def _add_published(
     published = await as_published(state, prefix, request.weight_type, is_saved=is_saved)
     model = published.model
     export = export_of(model, request, is_typed=True)
-    if published.class_name is None and (model.config or {}).get("tie_word_embeddings") is False:
+    if not published.classes and (model.config or {}).get("tie_word_embeddings") is False:
         export = Export(
             export.tensors | {n: export.tensors[to] for n, to in export.aliases.items()}, {}
         )
@@ -117,7 +117,7 @@ async def _add_published(
     config = true_config(published, export.tensors, fills_gaps=not is_round_trip)
     if files.bundle and config is not None and config != found:
         files.add_side_file(CONFIG_FILE, Constant(config_bytes(config)))
-    if config is not None and published.class_name is None:
+    if config is not None and not published.classes:
         if state.excludes_frozen:
             raise UnsupportedError(
                 "the checkpoint was saved without its frozen parameters, so it is no whole "

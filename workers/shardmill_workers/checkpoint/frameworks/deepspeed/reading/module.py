@@ -55,8 +55,8 @@ def _parameter_names(keys: Collection[str], metadata: Mapping[str, Any]) -> dict
     spare = [key for key in keys if key not in own]
     if not absent or not spare:
         return {}
-    prefix = find_prefix(absent, set(spare))
-    found = {key: absent[prefix + key] for key in spare if prefix + key in absent}
+    prefix = find_prefix(absent, set(map(plain_name, spare)))
+    found = {key: name for key in spare if (name := absent.get(prefix + plain_name(key)))}
     # Stage 1 lists no frozen parameters. They lie under the wrapper as the others do.
     outside = {plain_name(name).partition(".")[0] for name in own if not name.startswith(prefix)}
     inside = (key for key in spare if found and key.partition(".")[0] not in outside)
