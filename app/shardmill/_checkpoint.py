@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, Self
 from shardmill._blocking import run_blocking
 from shardmill._jobs import Location, make_request
 from shardmill_workers import storage
+from shardmill_workers.checkpoint.containers.folder import Folder, MissingFilesError
 from shardmill_workers.checkpoint.frameworks.deepspeed.tp_patterns import read_user_patterns
 from shardmill_workers.checkpoint.frameworks.interface import Wanted
 from shardmill_workers.checkpoint.jobs.locating import Found
 from shardmill_workers.checkpoint.jobs.opening import Opened, find_source, read_found
+from shardmill_workers.checkpoint.jobs.producing import _ENGINE_FOLDER, _refuse_unchosen_model
 from shardmill_workers.checkpoint.requests import CheckpointRequest
 from shardmill_workers.checkpoint.state import WEIGHT, Parameter, plain_settings
 from shardmill_workers.checkpoint.tensor import Tensor
@@ -21,6 +23,7 @@ from shardmill_workers.checkpoint.tensor.findings import explain_note
 from shardmill_workers.checkpoint.tensor.pickled import scalar_tensor
 from shardmill_workers.errors import StorageError, UnsupportedError
 from shardmill_workers.formats.dtypes import DTYPES
+from shardmill_workers.storage import locations
 from shardmill_workers.transfer.content import Constant
 from shardmill_workers.transfer.in_memory import MemoryReader
 
@@ -103,11 +106,14 @@ class _Opener:
 class Checkpoint(Tensors):
     """The weights and buffers by their names. A weight is the master copy, if there is one."""
 
-    def __init__(self, opener: _Opener, trainable_only: bool) -> None:
+    def __init__(self, opener: _Opener, trainable_only: bool, without_masters: bool) -> None:
         opened, reader = opener.open(optimizer=False)
         state = opened.source.state
         if state.no_untrained and not trainable_only:
             raise UnsupportedError(state.no_untrained)
+        if opened.source.facts["layout"] == "weights" and not without_masters:
+            why = "the fp32 weights were in them; without_masters=True gives the model's own"
+            raise MissingFilesError(opened.source.folder.location, state.absent, why)
         kept = state.having("trained") if trainable_only else state.parameters
         weights = {parameter.name: parameter.weight for parameter in kept}
         self.aliases = {name: stored for name, stored in state.aliases.items() if stored in weights}
@@ -158,6 +164,15 @@ class Checkpoint(Tensors):
         return f"<Checkpoint {self.location}: {self.framework}, {len(self):,} tensors>"
 
 
+async def _find(request: CheckpointRequest) -> Found:
+    found = await find_source(request)
+    location = found.folder.location
+    if request.source != location and _ENGINE_FOLDER.fullmatch(found.folder.name):
+        home = await Folder.read(locations.parent(location))
+        _refuse_unchosen_model(request, home)  # type: ignore[arg-type]
+    return found
+
+
 def open_checkpoint(
     source: Location,
     *,
@@ -165,6 +180,7 @@ def open_checkpoint(
     model_key: str | None = None,
     tp_patterns: Location | None = None,
     trainable_only: bool = False,
+    without_masters: bool = False,
     strict_crc: bool = False,
 ) -> Checkpoint:
     """Read a checkpoint's metadata, from any framework and store.
@@ -176,8 +192,8 @@ def open_checkpoint(
     request = make_request(CheckpointRequest, fields)
     storage.forget_stores()
     patterns = run_blocking(read_user_patterns(request.tp_patterns))
-    opener = _Opener(run_blocking(find_source(request)), patterns, request.model_key, strict_crc)
-    checkpoint = Checkpoint(opener, trainable_only)
+    opener = _Opener(run_blocking(_find(request)), patterns, request.model_key, strict_crc)
+    checkpoint = Checkpoint(opener, trainable_only, without_masters)
     for warning in checkpoint._warnings:
         warnings.warn(warning, stacklevel=2)
     return checkpoint

@@ -135,6 +135,30 @@ def test_slices_that_nothing_joins_are_refused(tmp_path):
         shardmill.open_checkpoint(tmp_path)
 
 
+def test_16_bit_weights_do_not_silently_stand_in_for_lost_masters(tmp_path):
+    state = random_state({"w": (6, 2)})
+    config = {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}}
+    for file in write_zero(tmp_path, state, [["w"]], 2, ds_config=config).glob("*optim_states.pt"):
+        file.unlink()
+    with pytest.raises(shardmill.NotReadyError, match="without_masters"):
+        shardmill.open_checkpoint(tmp_path)
+    checkpoint = shardmill.open_checkpoint(tmp_path, without_masters=True)
+    assert_same_bits(checkpoint, {"w": state["w", "fp32"].bfloat16()})
+    with pytest.raises(shardmill.NotReadyError, match="optim_states"):
+        checkpoint.optimizer["w"]
+
+
+def test_one_of_two_engines_must_be_chosen(tmp_path):
+    states = {n: random_state({"w": (6,)}, len(n)) for n in ("pytorch_model", "pytorch_model_1")}
+    for name, state in states.items():
+        write_zero(tmp_path / name, state, [["w"]], 2)
+    (tmp_path / "latest").write_text("pytorch_model_1")
+    with pytest.raises(shardmill.ShardmillError, match="pytorch_model, pytorch_model_1"):
+        shardmill.open_checkpoint(tmp_path)
+    chosen = shardmill.open_checkpoint(tmp_path, tag="pytorch_model")
+    assert torch.equal(chosen["w"], states["pytorch_model"]["w", "fp32"])
+
+
 def test_types_and_odd_shapes_stay(tmp_path):
     weights = {
         "scalar": torch.tensor(3),
