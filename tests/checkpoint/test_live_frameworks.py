@@ -1,12 +1,11 @@
 """Each framework's own loader takes another's checkpoint, on other ranks, and trains on."""
 
-import json
 import shutil
 
 import pytest
 
 from shardmill_workers.errors import ShardmillError, UnsupportedError
-from tests.support.checkpoints import DATA, convert, verify
+from tests.support.checkpoints import convert, verify
 from tests.support.files import read_tree
 from tests.support.frameworks import CASES
 
@@ -98,15 +97,24 @@ def test_verls_flat_moments_are_refused_by_name(live, tmp_path):
         converted(live, "verl-fsdp1", tmp_path / "out", format="verl", dp=2)
 
 
-def test_a_trainer_run_goes_from_deepspeed_to_fsdp_and_back(live, tmp_path):
-    recorded = json.loads((DATA / "trainer-z2/case.json").read_text())["losses"]
+@pytest.mark.parametrize(
+    ("model", "options", "loader"),
+    [
+        ([], {"allow_loader_faults": False}, ["--universal"]),
+    ],
+    ids=["whole"],
+)
+def test_a_trainer_run_goes_from_deepspeed_to_fsdp_and_back(live, model, options, loader, tmp_path):
+    recorded = live.answer("LOSSES", "run_trainer", tmp_path / "first", *model, ranks=2)
     there, back = tmp_path / "there/checkpoint-3", tmp_path / "back/checkpoint-4"
-    convert(DATA / "trainer-z2/checkpoint-3", there, format="dcp", bundle=True)
-    arguments = [tmp_path / "fsdp", "--resume", there, "--fsdp", "--save-at", 4]
+    convert(tmp_path / "first/checkpoint-3", there, format="dcp", bundle=True)
+    assert verify(tmp_path / "first/checkpoint-3", there)["ok"]
+    arguments = [tmp_path / "fsdp", "--resume", there, "--fsdp", "--save-at", 4, *model]
     losses = live.answer("LOSSES", "run_trainer", *arguments, ranks=3)
     assert losses == pytest.approx(recorded, abs=1e-5)
 
-    convert(tmp_path / "fsdp/checkpoint-4", back, bundle=True, allow_loader_faults=False)
-    arguments = [tmp_path / "deepspeed", "--resume", back, "--universal"]
+    convert(tmp_path / "fsdp/checkpoint-4", back, bundle=True, **options)
+    assert verify(tmp_path / "fsdp/checkpoint-4", back)["ok"]
+    arguments = [tmp_path / "deepspeed", "--resume", back, *model, *loader]
     losses = live.answer("LOSSES", "run_trainer", *arguments, ranks=2)
     assert losses == pytest.approx(recorded, abs=1e-5)

@@ -13,6 +13,7 @@ from shardmill_workers.checkpoint.containers.folder import (
     blame_file,
     read_json,
 )
+from shardmill_workers.checkpoint.containers.schedules import SCHEDULER_FILE
 from shardmill_workers.checkpoint.containers.state_dicts import (
     Leaves,
     flatten,
@@ -20,14 +21,11 @@ from shardmill_workers.checkpoint.containers.state_dicts import (
     twins_in,
 )
 from shardmill_workers.checkpoint.containers.torch_file import Reader
+from shardmill_workers.checkpoint.frameworks.fsdp import lora
 from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.errors import DamagedFileError, ShardmillError, UnsupportedError, name_some
 
-MODEL_FOLDER, OPTIMIZER_FOLDER, SCHEDULER_FILE = (
-    "pytorch_model_fsdp_0",
-    "optimizer_0",
-    "scheduler.pt",
-)
+MODEL_FOLDER, OPTIMIZER_FOLDER = "pytorch_model_fsdp_0", "optimizer_0"
 _MODEL = re.compile(r"pytorch_model_fsdp(?:_(\d+))?(?:\.bin)?")
 _OPTIMIZER = re.compile(r"optimizer(?:_(\d+))?(?:\.bin)?")
 
@@ -105,7 +103,9 @@ async def read(folder: Folder, reader: Reader, wanted: Wanted) -> Source:
             if wanted.optimizer:
                 raise
             warnings.append(f"the weights were read without their optimizer: {error}")
-    state = await read_state(parts.leaves, folder.location, None, parts.twins)
+    leaves = lora.with_live_names(parts.leaves) if wanted.optimizer else parts.leaves
+    state = await read_state(leaves, folder.location, None, parts.twins)
+    state.excludes_frozen = lora.is_adapter_alone([p.name for p in state.parameters])
     state.signature, state.warnings = parts.signature, warnings
     if file := folder.files.get(TRAINER_STATE):
         step = (await read_json(file)).get("global_step")

@@ -6,12 +6,18 @@ from typing import Any
 from shardmill_workers.checkpoint.containers.dcp_writer import DcpWriter
 from shardmill_workers.checkpoint.containers.folder import TRAINER_STATE, Folder
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
-from shardmill_workers.checkpoint.containers.schedules import portable_schedule
+from shardmill_workers.checkpoint.containers.schedules import (
+    SCHEDULER_FILE,
+    portable_schedule,
+    regrouped,
+    regrouped_file,
+)
+from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.containers.torch_writer import torch_file
+from shardmill_workers.checkpoint.frameworks.fsdp import lora
 from shardmill_workers.checkpoint.frameworks.fsdp.accelerate import (
     MODEL_FOLDER,
     OPTIMIZER_FOLDER,
-    SCHEDULER_FILE,
 )
 from shardmill_workers.checkpoint.frameworks.interface import Source
 from shardmill_workers.checkpoint.state import (
@@ -79,9 +85,22 @@ def _add_optimizer(writer: DcpWriter, state: TrainingState, is_scheduled: bool) 
             writer.add(("optimizer", "param_groups", index, key), value)
 
 
-async def _trainer_folder(source: Source, state: TrainingState) -> OutputFiles:
+async def _trainer_folder(source: Source, state: TrainingState, reader: Reader) -> OutputFiles:
     files, model, optimizer = OutputFiles([], [], bundle="run"), DcpWriter(), DcpWriter()
-    _add_model(model, state)
+    home = await Folder.read(source.home)
+    names = [*(parameter.name for parameter in state.parameters), *state.aliases]
+    is_trainers = TRAINER_STATE in home.files
+    trained = {
+        name: lora.saved_name(name)
+        for name in state.named("trained")
+        if is_trainers and state.groups
+    }
+    _add_model(model, state.renamed({name: trained.get(name, name) for name in names}))
+    if is_trainers and len(state.groups) == 1:
+        # It always has a group without decay, which DeepSpeed drops if it is empty, as LoRA's is.
+        groups = [*state.groups, state.groups[0] | {"weight_decay": 0.0}]
+        state = replace(state, groups=groups, scheduler=regrouped(state.scheduler, 1, [0, 0]))
+        files.outputs += await regrouped_file(source.home, 1, [0, 0], reader)
     _add_optimizer(optimizer, state, is_scheduled=True)
     for writer, folder in ((optimizer, OPTIMIZER_FOLDER), (model, MODEL_FOLDER))[
         not state.groups :
@@ -89,22 +108,21 @@ async def _trainer_folder(source: Source, state: TrainingState) -> OutputFiles:
         (own := writer.finish()).move_into(folder)
         files.take(own)
     files.rivals += ["pytorch_model_fsdp*.bin", "optimizer.*", "*/*_states.pt"]
-    home = await Folder.read(source.home)
-    if state.groups and TRAINER_STATE in home.files and SCHEDULER_FILE not in home.files:
+    if state.groups and is_trainers and SCHEDULER_FILE not in home.files:
         # Without one, the Trainer silently loads no optimizer. DeepSpeed's own saves no such file.
         files.outputs.append(Output(SCHEDULER_FILE, torch_file(portable_schedule(state))))
     return files
 
 
-async def write_dcp(source: Source, is_bundle: bool) -> OutputFiles:
+async def write_dcp(source: Source, is_bundle: bool, reader: Reader) -> OutputFiles:
     state = widened(source.state) if source.state.groups else source.state
     if is_bundle:
-        files = await _trainer_folder(source, state)
+        files = await _trainer_folder(source, state, reader)
     else:
         _add_model(writer := DcpWriter(), state)
         _add_optimizer(writer, state, is_scheduled=False)
         files = writer.finish()
-    if state.excludes_frozen:
+    if state.excludes_frozen and not is_bundle:
         files.warnings.append(
             "the checkpoint was saved without its frozen parameters, so the output lacks them "
             "too; load it with allow_partial_load"

@@ -35,4 +35,4 @@ class Fsdp(Framework):
         source.state.require_optimizer_states()
         if request.dp is not None:
             return await write_verl(source, request.dp, request.bundle, reader)
-        return await write_dcp(source, request.bundle)
+        return await write_dcp(source, request.bundle, reader)

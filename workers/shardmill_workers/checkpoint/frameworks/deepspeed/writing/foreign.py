@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardmill_workers.checkpoint.containers.schedules import portable_schedule
+from shardmill_workers.checkpoint.containers.schedules import portable_schedule, regrouped
 from shardmill_workers.checkpoint.containers.torch_file import TorchFile
 from shardmill_workers.checkpoint.frameworks.deepspeed.description import (
     Checkpoint,
@@ -49,9 +49,14 @@ def _with_new_optimizer(state: TrainingState) -> TrainingState:
     return replace(state, parameters=parameters, groups=[{}], step=0, scheduler=None)
 
 
+def kept_groups(state: TrainingState) -> list[int]:
+    """DeepSpeed has no group that trains nothing."""
+    return sorted({p.group for p in state.having("trained") if p.group is not None})
+
+
 def _with_deepspeeds_groups(state: TrainingState) -> TrainingState:
-    """It has no group that trains nothing, and wants each step as a tensor."""
-    used = sorted({p.group for p in state.having("trained") if p.group is not None})
+    """It also wants each step as a tensor."""
+    used = kept_groups(state)
     steps: dict[object, Any] = {}
 
     def moved(p: Parameter) -> Parameter:
@@ -71,7 +76,9 @@ def _with_deepspeeds_groups(state: TrainingState) -> TrainingState:
         }
         for new, old in enumerate(used)
     ]
-    return replace(state, parameters=list(map(moved, state.parameters)), groups=groups)
+    parameters = list(map(moved, state.parameters))
+    scheduler = regrouped(state.scheduler, len(state.groups), used)
+    return replace(state, parameters=parameters, groups=groups, scheduler=scheduler)
 
 
 def _model_states(state: TrainingState, groups: Sequence[Group], stage: int) -> dict[str, Any]:
