@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from shardmill._blocking import run_blocking
 from shardmill._jobs import Location, make_request
 from shardmill_workers import storage
+from shardmill_workers.checkpoint.architectures.megatron_names import by_layer
 from shardmill_workers.checkpoint.containers.folder import Folder, MissingFilesError
 from shardmill_workers.checkpoint.frameworks.deepspeed.tp_patterns import read_user_patterns
 from shardmill_workers.checkpoint.frameworks.interface import Wanted
@@ -99,6 +100,8 @@ class _Opener:
         opened = run_blocking(read_found(self._found, wanted))
         if reason := opened.source.state.no_tensors:
             raise UnsupportedError(reason)
+        if opened.framework.name == "megatron":  # it stacks all the layers in one tensor
+            opened.source.state.parameters = by_layer(opened.source.state).parameters
         traits = storage.traits(self._found.folder.location)
         return opened, MemoryReader(opened.reader.sources, traits, completes_entries=self._strict)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import shardmill
 from shardmill_workers.storage.scope import storage_scope
@@ -15,6 +16,7 @@ from tests.support.checkpoints import (
     CASES,
     DATA,
     assert_same_bits,
+    convert,
     source,
     truth_metadata,
     widened,
@@ -157,6 +159,18 @@ def test_one_of_two_engines_must_be_chosen(tmp_path):
         shardmill.open_checkpoint(tmp_path)
     chosen = shardmill.open_checkpoint(tmp_path, tag="pytorch_model")
     assert torch.equal(chosen["w"], states["pytorch_model"]["w", "fp32"])
+
+
+def test_one_of_megatrons_stacked_layers_is_read_alone(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 512, "num_attention_heads": 4}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=16, num_hidden_layers=3, **sizes))
+    model.save_pretrained(tmp_path / "saved")
+    convert(tmp_path / "saved", tmp_path / "run", format="megatron")
+    checkpoint = shardmill.open_checkpoint(tmp_path / "run")
+    with storage_scope(None) as traffic:
+        weight = checkpoint["decoder.layers.1.mlp.linear_fc2.weight"]
+    assert torch.equal(weight, model.model.layers[1].mlp.down_proj.weight)
+    assert traffic["bytes_read"] < 1.1 * weight.nbytes
 
 
 def test_types_and_odd_shapes_stay(tmp_path):
