@@ -153,6 +153,8 @@ def test_damage_names_the_file(saved, harm, tmp_path):
     if harm is remove:
         found = inspect(copy.run)
         assert not found["complete"]
+        if saved.case.framework == "fsdp":
+            assert len(found["ranks"]) >= saved.case.ranks - 1
         assert re.search(name, " ".join(found["missing_files"]))
 
 

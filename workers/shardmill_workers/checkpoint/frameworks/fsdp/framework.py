@@ -1,5 +1,8 @@
 """FSDP's row of the table of frameworks."""
 
+import re
+from typing import Any
+
 from shardmill_workers.checkpoint.containers.dcp import is_dcp, read_dcp
 from shardmill_workers.checkpoint.containers.folder import Folder
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
@@ -10,6 +13,8 @@ from shardmill_workers.checkpoint.frameworks.fsdp.dcp_writing import write_dcp
 from shardmill_workers.checkpoint.frameworks.fsdp.verl_writing import write_verl
 from shardmill_workers.checkpoint.frameworks.interface import Framework, Source, Wanted
 from shardmill_workers.checkpoint.requests import ConvertRequest
+
+_RANK_FILE = re.compile(r"__(\d+)_\d+\.distcp|\w+_world_size_\d+_rank_(\d+)\.pt")
 
 
 class Fsdp(Framework):
@@ -36,3 +41,14 @@ class Fsdp(Framework):
         if request.dp is not None:
             return await write_verl(source, request.dp, request.bundle, reader)
         return await write_dcp(source, request.bundle, reader)
+
+    async def describe_incomplete(self, folder: Folder) -> dict[str, Any]:
+        parts = (accelerate.MODEL_FOLDER, accelerate.OPTIMIZER_FOLDER)
+        folders = [folder, *[await folder.below(name) for name in parts if name in folder.folders]]
+        ranks: dict[int, dict[str, Any]] = {}
+        for name, file in (item for own in folders for item in own.files.items()):
+            if match := _RANK_FILE.fullmatch(name):
+                own = {"mp": 0, "dp": (number := int(match[1] or match[2])), "file": name}
+                unknown = {"bytes": 0, "elements": None, "padding": None}
+                ranks.setdefault(number, own | unknown)["bytes"] += file.size
+        return {"ranks": [ranks[number] for number in sorted(ranks)]}
