@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         UnsupportedError,
         UsageError,
     )
+    from shardmill_workers.watch.request import WatchRequest
 
 __all__ = [
     "APIError",
@@ -56,6 +57,7 @@ __all__ = [
     "UsageError",
     "VerificationError",
     "VerifyRequest",
+    "WatchRequest",
     "__version__",
     "analyze",
     "convert",

@@ -87,5 +87,6 @@ def test_a_state_folder_that_is_taken_or_damaged(tmp_path):
 
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    manual = manual.partition("### Settings")[2].partition("\n#")[0]
     listed = {flag.replace("-", "_") for flag in re.findall(r"^\| `--([a-z-]+)", manual, re.M)}
     assert listed == set(inspect.signature(serve.command).parameters)

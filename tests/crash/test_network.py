@@ -10,7 +10,7 @@ from shardmill_workers.errors import StorageError
 from shardmill_workers.sizes import MIB
 from tests.crash.workloads import KILLS, KINDS, SEED
 from tests.support import services
-from tests.support.files import read_tree, upload, write_tree
+from tests.support.files import read_tree, upload, without_history, write_tree
 from tests.support.jobs import in_loop, run, shardmill, start, stop, until
 from tests.support.proxy import FAULTS, proxy
 from tests.support.toy import Copy, Script
@@ -33,7 +33,7 @@ def test_a_job_ends_right_on_a_bad_network(s3_service, minio_url, workloads, kin
         done = shardmill(*remote.arguments(f"{minio_url}/place"))
     assert json.loads(done.stdout)["state"] == "succeeded", done.stdout + done.stderr
     assert running.faults.total() > 0
-    assert read_tree(f"{minio_url}/place") == remote.expected
+    assert without_history(read_tree(f"{minio_url}/place")) == without_history(remote.expected)
     assert s3_service.unfinished_uploads(minio_url) == []
 
 

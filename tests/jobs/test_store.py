@@ -248,9 +248,10 @@ async def test_a_parent_lists_its_children_and_keeps_its_state_under_its_lease(d
         child["id"]
     ]
     daemon = leases(database)
-    await daemon.release(await daemon.claim(), watch_state={"next": 2}, watch_steps=[{"step": 1}])
+    steps = [{"step": 1, "state": "waiting", "source": "/run/1", "job": None, "detail": None}]
+    await daemon.release(await daemon.claim(), watch_state={"next": 2}, watch_steps=steps)
     claim = await daemon.claim()
-    assert (claim["watch_state"], claim["watch_steps"]) == ({"next": 2}, [{"step": 1}])
+    assert (claim["watch_state"], claim["watch_steps"]) == ({"next": 2}, steps)
 
 
 async def test_racing_daemons_take_each_notice_once_until_it_is_due_again(database):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -35,6 +36,15 @@ def read_tree(folder):
         return dict(await map_bounded(read, await storage.walk(str(folder)), 4))
 
     return _wait(read_all())
+
+
+def without_history(tree):
+    """Blank what a conversion's record says of where its source lay, and since when."""
+    history = re.compile(rb'"(source_location|saved_at)": "[^"]*"')
+    return {
+        name: history.sub(b"", data) if name.endswith("shardmill.json") else data
+        for name, data in tree.items()
+    }
 
 
 def upload(path, folder):

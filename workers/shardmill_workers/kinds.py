@@ -3,6 +3,7 @@
 from shardmill_workers.analysis.request import AnalyzeRequest
 from shardmill_workers.checkpoint.requests import ConvertRequest, InspectRequest, VerifyRequest
 from shardmill_workers.corpus.request import MergeRequest, PreprocessRequest
+from shardmill_workers.watch.request import WatchRequest
 
 AnyRequest = (
     ConvertRequest
@@ -12,3 +13,7 @@ AnyRequest = (
     | MergeRequest
     | AnalyzeRequest
 )
+"""Those that have a plan."""
+
+StandingRequest = WatchRequest
+"""One that runs until it is cancelled, and queues others."""

@@ -33,12 +33,14 @@ from shardmill.jobs.sqlite import sqlite_database
 from shardmill.jobs.state_folder import hold_state_folder, state_files
 from shardmill.jobs.store import JobStore
 from shardmill.jobs.submission import KINDS
+from shardmill.jobs.watches import Watches
 from shardmill.jobs.webhooks import Webhook
 from shardmill_workers import __version__
 from shardmill_workers.concurrency import cancel_and_wait
 from shardmill_workers.engines import create_engine
 from shardmill_workers.errors import ShardmillError, UsageError
 from shardmill_workers.sizes import parse_size
+from shardmill_workers.watch.request import WatchRequest
 
 _OPEN_FILES = 65_536
 _WORKER_NICENESS = 10  # workers fill every core, and answers must not queue behind them
@@ -126,7 +128,10 @@ class _Daemon:
             # Holding this address proves that an earlier daemon of the same name is gone.
             owner = f"{socket.gethostname()}/{address}"
             outbox = Outbox(database, (webhook.name for webhook in self._webhooks))
-            leases = Leases(database, outbox, owner, settings.lease_seconds, list(KINDS))
+            leases, watch_leases = (
+                Leases(database, outbox, owner, settings.lease_seconds, kinds)
+                for kinds in (list(KINDS.keys() - {WatchRequest.kind}), [WatchRequest.kind])
+            )
             polls, metrics, roots = (
                 LongPolls(settings.max_polls),
                 Metrics(),
@@ -146,6 +151,8 @@ class _Daemon:
             if settings.keep_days:
                 chores += [asyncio.create_task(service.expire_forever(settings.keep_days * 86_400))]
             parts.push_async_callback(cancel_and_wait, chores)
+            watches = Watches(watch_leases, service, engine, roots)
+            watching = [asyncio.create_task(watches.keep_forever())]
             serving = asyncio.create_task(server.serve([listener]))
             serving.add_done_callback(lambda _: stopping.set())
             # A full collection over all that was imported would stall requests for 100 ms.
@@ -161,7 +168,7 @@ class _Daemon:
             log.info("stopping; running jobs will resume at the next start")
             service.stop_waiting()
             server.should_exit = True
-            await scheduler.stop()
+            await asyncio.gather(cancel_and_wait(watching), scheduler.stop())
             await serving
 
     def _warn_of_exposure(self, on_loopback: bool) -> None:

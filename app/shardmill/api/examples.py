@@ -5,6 +5,8 @@ from typing import Any
 _CHECKPOINT = "runs/gpt2/checkpoints"
 _DATASET = "data/corpus_text_document"
 
+_WATCH: dict[str, Any] = {"destination": "eval/step-{step}", "format": "hf", "keep": 3}
+
 REQUESTS: dict[str, dict[str, Any]] = {
     kind: {"kind": kind, **fields}
     for kind, fields in {
@@ -22,6 +24,7 @@ REQUESTS: dict[str, dict[str, Any]] = {
         },
         "merge": {"source": "data/parts", "destination": _DATASET},
         "analyze": {"source": _DATASET, "destination": "data/analysis"},
+        "watch": {"source": _CHECKPOINT, **_WATCH},
     }.items()
 }
 
@@ -58,6 +61,7 @@ JOB = {
     "bytes_written": 600_000_000,
     "phases": [{"name": "plan", "seconds": 0.05}],
     "throughput": [{"seconds": 1.0, "phase": "copy", "unit": "bytes", "rate": 600_000_000.0}],
+    "steps": [],
     "result": None,
 }
 

@@ -57,7 +57,9 @@ def show(result: dict[str, Any]) -> None:
 @job_command(show)
 def command(
     source: Source,
-    destination: Annotated[str, typer.Argument(metavar="DST", help="The folder to write.")],
+    destination: Annotated[
+        str, typer.Argument(metavar="DST", help="The folder to write; {step} is the step.")
+    ],
     format: Annotated[Format, typer.Option(help="What to write.")] = "universal",
     tag: Tag = None,
     model_key: ModelKey = None,

@@ -16,7 +16,7 @@ from shardmill_workers.pipeline.request import JobRequest
 __all__ = ["ShowResult", "job_command", "reporting_errors", "run_embedded"]
 
 
-def _run(
+def run_request(
     request: JobRequest,
     show: ShowResult,
     *,
@@ -76,11 +76,11 @@ def job_command(show: ShowResult) -> Callable[[Callable[..., JobRequest]], Comma
     def decorate(build: Callable[..., JobRequest]) -> Command:
         own = inspect.signature(build).parameters
 
-        @with_parameters([*own.values(), *keyword_parameters(_run)], build.__doc__)
+        @with_parameters([*own.values(), *keyword_parameters(run_request)], build.__doc__)
         def command(**flags: Any) -> None:
             with reporting_errors(flags["as_json"]):
                 request = build(**{name: flags.pop(name) for name in own})
-                _run(request, show, **flags)
+                run_request(request, show, **flags)
 
         command.__dict__["show"] = show  # for `shardmill jobs`
         return command

@@ -159,6 +159,10 @@ def _show(client: "Client", *, job_id: JobId, as_json: AsJson = False) -> None:
     facts += [("warning", warning) for warning in job.warnings]
     facts += [("error", job.error and job.error.detail)]
     _print_table([[name, _as_text(value)] for name, value in facts if value is not None])
+    if job.steps:
+        rows = [[str(s.step), s.state, s.job or "", printable(s.source)] for s in job.steps]
+        print()
+        _print_table([["STEP", "STATE", "JOB", "SOURCE"], *rows])
     if job.result is not None:
         print()
         _show_of(job.kind)(job.result)

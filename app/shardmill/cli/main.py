@@ -12,7 +12,17 @@ from shardmill_workers import __version__
 
 # Each is a module of this package whose `command` is a function or a group of commands. It may
 # have a `command_class` that parses its arguments.
-_COMMANDS = ("convert", "inspect", "verify", "preprocess", "merge", "analyze", "serve", "jobs")
+_COMMANDS = (
+    "convert",
+    "watch",
+    "inspect",
+    "verify",
+    "preprocess",
+    "merge",
+    "analyze",
+    "serve",
+    "jobs",
+)
 _DROP_INS = ("ds_to_universal", "zero_to_fp32")
 
 

@@ -22,12 +22,17 @@ def parse_labels(flags: Sequence[str]) -> dict[str, str | None]:
 
 
 def follow(client: Client, job_id: str, quiet: bool, timeout: float | None = None) -> Job:
+    told: set[tuple[int, str | None]] = set()
     try:
         with ProgressDisplay(quiet) as display:
 
             def update(job: Job) -> None:
                 display.warn(job.warnings)
-                if not job.finished:
+                for step in () if quiet else job.steps:
+                    if step.state == "converted" and (step.step, step.job) not in told:
+                        told.add((step.step, step.job))
+                        tell(f"step {step.step} is converted, by job {step.job}")
+                if not job.finished and job.progress.phase != "watch":
                     waits = {"phase": "queued", "total": 0} if job.state == "queued" else {}
                     display.show({**job.progress.model_dump(), **waits})
 

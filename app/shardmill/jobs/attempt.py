@@ -101,10 +101,10 @@ class Attempt:
         ending = await self._work_to_an_end()
         columns = self._columns()
         if ending is None:
-            if await _insist(lambda: self._leases.release(self.claim, **columns)):
+            if await insist(lambda: self._leases.release(self.claim, **columns)):
                 log.info("back in the queue, to be resumed")
                 return None
-        elif await _insist(lambda: self._leases.finish(self.claim, **columns, **ending)):
+        elif await insist(lambda: self._leases.finish(self.claim, **columns, **ending)):
             return {**self.record(), **ending}
         log.warning("the lease was lost; another daemon has taken the job over")
         return None
@@ -180,10 +180,10 @@ class Attempt:
                     return False
                 raise
 
-        if not (is_ours := await _insist(renew)):
+        if not (is_ours := await insist(renew)):
             self._control.keep_partial = True  # what is there now belongs to the next owner
         return is_ours
 
 
-async def _insist(write: Callable[[], Awaitable[T]]) -> T:
+async def insist(write: Callable[[], Awaitable[T]]) -> T:
     return await retried(write, math.inf, StoreUnavailableError, _DATABASE_RETRY_SECONDS)

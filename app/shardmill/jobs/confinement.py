@@ -9,6 +9,7 @@ from shardmill.jobs.refusals import ForbiddenError
 from shardmill.jobs.submission import invalid
 from shardmill_workers.errors import StorageError, UsageError
 from shardmill_workers.pipeline.request import JobRequest
+from shardmill_workers.step_field import has_step, step_at
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.scope import is_allowed, require_allowed, storage_scope
 
@@ -63,7 +64,12 @@ class Confinement:
             return request, None
         if any(locations.overlap(output, own) for own in self._own_files):
             raise _own_file(output, "destination")
-        return request, None if request.is_dry_run else locations.resolve(output)
+        if has_step(output) and any(
+            step_at(locations.resolve(output), own) is not None for own in self._own_files
+        ):
+            raise _own_file(output, "destination")
+        reserved = None if request.is_dry_run else request.reserved_location()
+        return request, reserved and locations.resolve(reserved)
 
 
 def _matches(path: str, pattern: str) -> bool:

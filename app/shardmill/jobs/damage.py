@@ -46,6 +46,14 @@ class _Sample(TypedDict):
     rate: float
 
 
+class _Step(TypedDict):
+    step: int
+    state: str
+    source: str
+    job: str | None
+    detail: str | None
+
+
 class _Columns(TypedDict, total=False):
     id: _Name
     kind: _Name
@@ -59,6 +67,7 @@ class _Columns(TypedDict, total=False):
     phases: list[_Phase]
     throughput: list[_Sample]
     result: dict[str, Any] | None
+    watch_steps: list[_Step] | None
     seconds_running: float
     created_at: _Time
     started_at: _Time | None
@@ -88,7 +97,7 @@ def salvaged(record: Record) -> Record:
         return record
     damaged = [name for name, value in checked.items() if not _is_sound({name: value})]
     blanks = new_record("unknown", {"kind": "unknown"}, 0)
-    blanks |= {"state": "failed", "created_at": 0.0}
+    blanks |= {"state": "failed", "created_at": 0.0, "watch_steps": None}
     record = {**record, **{name: blanks[name] for name in damaged}, "damaged": damaged}
     warning = f"this job's stored record is damaged, and has lost its {', '.join(damaged)}"
     return {**record, "warnings": [*record.get("warnings", ()), warning]}

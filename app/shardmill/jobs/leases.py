@@ -39,6 +39,11 @@ class Leases:
         self.is_shared = database.is_shared
         # A newer daemon on the same database may queue kinds that this one lacks.
         self._queued = (jobs.c.state == "queued") & jobs.c.kind.in_(kinds)
+        self._own = (jobs.c.state == "running") & jobs.c.kind.in_(kinds) & (jobs.c.owner == owner)
+        self._standing = sa.select(*jobs.c["id", "attempts", "cancel_requested"]).where(self._own)
+        since_renewal = database.now + seconds - jobs.c.lease_expires_at
+        self.time_run = jobs.c.seconds_running + since_renewal
+        """For a job that keeps no time of its own: its `seconds_running`, at each renewal."""
 
     async def claim(
         self, *, new_first: bool = False, suspects: bool = True, only_to_clean_up: bool = False
@@ -73,6 +78,20 @@ class Leases:
         """Extend the lease. Returns `cancel_requested`, or None if the job is no longer ours."""
         expiry = self._database.now + self.seconds
         return await self._write(claim, lease_expires_at=expiry, **columns)
+
+    async def renew_all(self, claims: Collection[Record]) -> None:
+        """In one write, which no long poll takes for news."""
+        statement = sa.update(jobs).where(self._own, jobs.c.id.in_([c["id"] for c in claims]))
+        expiry = self._database.now + self.seconds
+        async with self._database.writing() as connection:
+            await connection.execute(
+                statement.values(lease_expires_at=expiry, seconds_running=self.time_run)
+            )
+
+    async def standing(self) -> dict[tuple[str, int], bool]:
+        """The claims that are still ours, by id and attempt, and whether each is cancelled."""
+        rows = await self._database.fetch(self._standing)
+        return {(row["id"], row["attempts"]): bool(row["cancel_requested"]) for row in rows}
 
     async def release(self, claim: Record, **columns: Any) -> bool:
         """Put the job back in the queue, to be resumed."""

@@ -49,6 +49,19 @@ class RateSample(_Model):
     rate: float
 
 
+class WatchStep(_Model):
+    """A checkpoint that a watch has met."""
+
+    step: int
+    state: str = Field(
+        description="`waiting`, `converting`, `converted`, `removed` (by `keep`), `damaged`, "
+        "`gone` (before it was converted), `failed` or `cancelled`."
+    )
+    source: str
+    job: str | None = Field(description="The id of its latest conversion.")
+    detail: str | None = Field(description="What it waits for, or what is wrong.")
+
+
 class JobSummary(_Model):
     """A job as lists show it: without its result and history."""
 
@@ -83,6 +96,9 @@ class Job(JobSummary):
     bytes_written: int = Field(default=0, description="Over all attempts.")
     phases: list[PhaseTime] = Field(description="The finished phases of the latest attempt.")
     throughput: list[RateSample] = Field(description="At most 120 samples of the rate.")
+    steps: list[WatchStep] = Field(
+        default_factory=list, description="Of a watch: its 200 highest steps, in rising order."
+    )
     result: dict[str, Any] | None = Field(
         description="Set once the job has succeeded; a failed `verify` has its findings here."
     )

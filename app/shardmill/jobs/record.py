@@ -183,5 +183,6 @@ def document(record: Mapping[str, Any]) -> dict[str, Any]:
         **{name: max(record[name], stats.get(name, 0)) for name in TRAFFIC_COLUMNS},
         "phases": record["phases"],
         "throughput": record["throughput"],
+        "steps": record.get("watch_steps") or [],
         "result": None if record["state"] in ACTIVE else record["result"],
     }

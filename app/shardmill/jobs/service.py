@@ -24,6 +24,7 @@ from shardmill.jobs.refusals import (
 from shardmill.jobs.scheduler import Scheduler
 from shardmill.jobs.store import ID_LENGTH, JobStore
 from shardmill.jobs.submission import Submission, load_request, refuse_credentials
+from shardmill_workers.watch.request import WatchRequest
 
 _PREFIX = re.compile(f"[0-9a-f]{{1,{ID_LENGTH}}}")
 _SWEEP_SECONDS = 0.2
@@ -38,6 +39,7 @@ def version(record: Record) -> str:
         [progress[name] for name in ("phase", "done", "total", "counters")],
         progress["rate"] > 0 and record["state"] == "running",
         [len(record[name]) for name in ("warnings", "phases")],
+        record.get("watch_steps") and (record["watch_steps"], record["warnings"]),
     )
     return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
 
@@ -59,6 +61,8 @@ class JobService:
         self.metrics = metrics
         self.readiness = Readiness(store)
         self.is_stopping = False
+        self.watch_news = asyncio.Event()
+        """Set when a watch may have been queued or cancelled."""
         self._scheduler = scheduler
         self._confinement = confinement
         self._polls = polls
@@ -81,7 +85,7 @@ class JobService:
         if is_new:
             self.readiness.note(None)
             log.info("queued %s", record["kind"], extra={"job_id": record["id"]})
-            self._scheduler.wake()
+            self._announce(record)
         return self._freshen(record), is_new
 
     async def identify(self, prefix: str) -> str:
@@ -144,7 +148,7 @@ class JobService:
         changed = await self.store.request_cancel(job_id)
         if changed and has_finished(changed):
             self.metrics.job_ended(changed, None)
-        self._announce(job_id)
+        self._announce(record)
         with suppress(BusyError):
             return await self.wait(job_id, has_finished, _CANCEL_SECONDS)
         return await self.get(job_id)
@@ -157,7 +161,7 @@ class JobService:
         _, output = await asyncio.to_thread(self._confinement.admit, request)
         record = await self.store.retry(job_id, output)
         log.info("queued again", extra={"job_id": job_id})
-        self._announce(job_id)
+        self._announce(record)
         return record
 
     async def delete(self, job_id: str) -> None:
@@ -166,9 +170,11 @@ class JobService:
         log.info("deleted", extra={"job_id": job_id})
         self._polls.notify(job_id)
 
-    def _announce(self, job_id: str) -> None:
-        self._polls.notify(job_id)
+    def _announce(self, record: Record) -> None:
+        self._polls.notify(record["id"])
         self._scheduler.wake()
+        if record["kind"] == WatchRequest.kind:
+            self.watch_news.set()
 
     def stop_waiting(self) -> None:
         self.is_stopping = True

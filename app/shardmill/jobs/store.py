@@ -105,6 +105,10 @@ class JobStore:
             return salvaged(found[0])
         raise NoSuchJobError(job_id)
 
+    async def id_of_key(self, key: str) -> str | None:
+        rows = await self._database.fetch(sa.select(jobs.c.id).where(jobs.c.idempotency_key == key))
+        return rows[0]["id"] if rows else None
+
     async def ids_starting(self, prefix: str, limit: int) -> list[str]:
         between = jobs.c.id.between(prefix.ljust(ID_LENGTH, "0"), prefix.ljust(ID_LENGTH, "f"))
         query = sa.select(jobs.c.id).where(between, jobs.c.id.startswith(prefix)).limit(limit)

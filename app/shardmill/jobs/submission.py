@@ -25,7 +25,7 @@ _Labels = dict[
 _NO_SUCH_FIELD = "This kind has no such field"
 
 KINDS: dict[str, type[JobRequest]] = {
-    request_type.kind: request_type for request_type in get_args(kinds.AnyRequest)
+    each.kind: each for each in (*get_args(kinds.AnyRequest), kinds.StandingRequest)
 }
 
 

@@ -8,6 +8,7 @@ from shardmill_workers.errors import UsageError
 from shardmill_workers.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from shardmill_workers.pipeline.request import DRY_RUN, JobRequest, option
 from shardmill_workers.sizes import parse_size
+from shardmill_workers.step_field import has_step
 
 Format = Literal["universal", "zero", "dcp", "verl", "megatron", "hf", "safetensors", "torch"]
 WeightType = Literal["fp32", "bf16", "fp16"]
@@ -51,6 +52,10 @@ def _of_some_formats(name: str, description: str, default: Any, **extra: Any) ->
     return option(description, default, json_schema_extra=extra)
 
 
+def _set_by_watch(description: str) -> Any:
+    return option(f"Set by a watch. {description}", None, json_schema_extra={"x-hidden": True})
+
+
 @dataclass(frozen=True, kw_only=True)
 class CheckpointRequest(JobRequest):
     location_fields: ClassVar[tuple[str, ...]] = ("source", "tp_patterns")
@@ -80,7 +85,7 @@ class ConvertRequest(CheckpointRequest):
 
     kind: Literal["convert"] = "convert"
     destination: str = option(
-        "The folder to write.",
+        "The folder to write. `{step}` stands for the checkpoint's step.",
         examples=["runs/gpt2/checkpoints/universal"],
     )
     format: Format = option(
@@ -124,6 +129,8 @@ class ConvertRequest(CheckpointRequest):
     if_needed: bool = option("Succeed at once if the source fits or the output exists.", False)
     overwrite: bool = option("Replace an earlier output in the destination.", False)
     dry_run: bool = option(DRY_RUN, False)
+    watch: str | None = _set_by_watch("Goes into the record, where the watch looks for it.")
+    expected_step: int | None = _set_by_watch("Fail if the source is now of another step.")
 
     def __post_init__(self) -> None:
         for field, choices in (("format", Format), ("dtype", WeightType)):
@@ -160,6 +167,9 @@ class ConvertRequest(CheckpointRequest):
 
     def output_location(self) -> str:
         return self.destination
+
+    def reserved_location(self) -> str | None:
+        return None if has_step(self.destination) else self.destination
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -85,6 +85,10 @@ class JobRequest:
         """The folder or prefix that this job writes; no two running jobs may share one."""
         return None
 
+    def reserved_location(self) -> str | None:
+        """What a daemon keeps other jobs from: the output, if it is known before planning."""
+        return self.output_location()
+
     async def plan(self) -> Plan:
         """Read metadata and validate. Runs in a worker, on a normalized request."""
         module, _, function = self.planner.partition(":")

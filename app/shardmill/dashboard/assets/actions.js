@@ -16,7 +16,10 @@ const ACTIONS = {
   Cancel: {
     route: ["POST", "/cancel"],
     waiting: "Cancelling…",
-    warning: () => "What it has written will be removed.",
+    warning: ({ kind }) =>
+      kind === "watch"
+        ? "It stops following the run; its finished outputs stay."
+        : "What it has written will be removed.",
   },
   Retry: { route: ["POST", "/retry"], waiting: "Retrying…", warning: retryWarning },
   Delete: {

@@ -10,7 +10,7 @@ import { stringify } from "./json.js";
 
 // These and the required fields are in view; the others are folded away.
 const COMMON = new Set(
-  "format dp converted tensors tokenizer append_eod shuffle metrics overwrite".split(" "),
+  "format dp keep converted tensors tokenizer append_eod shuffle metrics overwrite".split(" "),
 );
 const UNKNOWN =
   "No answer came, so the job may or may not be queued. Submitting it again makes no second job.";
@@ -23,7 +23,7 @@ export class JobForm {
     Object.assign(this, { kind, schema, fields: new Map(), faults: new Map(), sent: draft?.sent });
     const [first, common, others] = [[], [], []];
     for (const [name, property] of Object.entries(schema.properties)) {
-      if (name === "kind" || name === "dry_run") continue;
+      if (name === "kind" || name === "dry_run" || property["x-hidden"]) continue;
       const isRequired = schema.required.includes(name);
       const field = new Field(name, property, isRequired, values[name]);
       this.fields.set(name, field);

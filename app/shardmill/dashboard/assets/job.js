@@ -21,6 +21,7 @@ import {
   stateBadge,
 } from "./status.js";
 import { describe } from "./values.js";
+import { stepsCard } from "./watch.js";
 
 function heading(job, refresh) {
   return el(
@@ -118,6 +119,7 @@ function liveParts(job, refresh) {
       notice("warning", `warning ${index}`, "Warning", reworded(text)),
     ),
     overview(job),
+    job.kind === "watch" && stepsCard(job),
   ];
 }
 
@@ -162,6 +164,7 @@ export function show(main, id) {
       if (answer.data) receive(answer.data);
       update(live, liveParts(job, refresh));
       const title = job.attempts > 1 ? "Phases of the latest attempt" : "Phases";
+      if (job.kind === "watch") return isActive(job) ? 1000 : 3000;
       update(course, card(title, phases(job)), card("Throughput", throughputPlots(job)));
       return isActive(job) ? 500 : 3000;
     },

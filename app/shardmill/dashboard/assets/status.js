@@ -34,6 +34,10 @@ export function locations({ source, destination }, shown = (path) => path) {
 
 export function progressBar(job) {
   const { phase, done, total, unit, rate, eta_seconds: eta } = job.progress;
+  if (phase === "watch") {
+    const pace = job.state === "queued" ? "Waiting to resume" : "Watching";
+    return el("div", { class: "muted" }, `${pace} · ${format.number(done)} converted so far`);
+  }
   const share = total ? Number(done) / Number(total) : 0;
   const isMeasured = total > 0 && !(unit === "tasks" && total === 1);
   const doneText = unit === "bytes" ? format.bytes(done) : format.compact(done);

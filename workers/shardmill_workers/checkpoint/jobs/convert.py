@@ -1,12 +1,13 @@
 """Plans a conversion: reads the source's metadata, and lets a framework lay out the files."""
 
 import glob
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.checkpoint.containers.folder import RECORD_FILE
 from shardmill_workers.checkpoint.frameworks.deepspeed.tp_patterns import read_user_patterns
+from shardmill_workers.checkpoint.frameworks.interface import Source
 from shardmill_workers.checkpoint.jobs import provenance
 from shardmill_workers.checkpoint.jobs.destination import (
     find_pointers,
@@ -23,8 +24,10 @@ from shardmill_workers.checkpoint.jobs.opening import find_source, read_found
 from shardmill_workers.checkpoint.jobs.producing import produce, wanted_for
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.tensor.findings import explain_note
-from shardmill_workers.errors import DamagedFileError, UnsupportedError, name_some
+from shardmill_workers.errors import DamagedFileError, ShardmillError, UnsupportedError, name_some
 from shardmill_workers.pipeline.plan import Destination, Plan, Run, fingerprint
+from shardmill_workers.step_field import has_step, with_step
+from shardmill_workers.storage.scope import require_allowed
 from shardmill_workers.transfer.computed import OVERFLOW
 from shardmill_workers.transfer.phases import Transfer
 
@@ -54,11 +57,27 @@ class _Conversion(Plan):
         return self.result
 
 
+def _for_step_of(source: Source, request: ConvertRequest) -> ConvertRequest:
+    step, title = provenance.step_of_run(source), source.folder.title
+    if request.expected_step not in (None, step):
+        raise ShardmillError(f"{title} is now of step {step}, not of {request.expected_step}")
+    if not has_step(request.destination):
+        return request
+    if step is None:
+        raise ShardmillError(
+            f"{title} does not say its step; leave {{step}} out of the destination"
+        )
+    require_allowed(destination := with_step(request.destination, step))
+    return replace(request, destination=destination)
+
+
 async def plan_conversion(request: ConvertRequest) -> Plan:
     patterns = await read_user_patterns(request.tp_patterns)
     found = await find_source(request, whole_run=request.bundle)
     opened = await read_found(found, wanted_for(request, patterns))
     source, reader = opened.source, opened.reader
+    request = _for_step_of(source, request)
+    history = provenance.history(source, reader.opened, request)
     result: dict[str, Any] = {
         "source": source.folder.title,
         "framework": opened.framework.name,
@@ -77,7 +96,8 @@ async def plan_conversion(request: ConvertRequest) -> Plan:
 
     pointers = await find_pointers(files.pointer, request.destination, request, files.warnings)
     if not request.is_drop_in:
-        files.add_marker(RECORD_FILE, provenance.record_bytes(origin, files.outputs, files.result))
+        record = provenance.record_bytes(origin | history, files.outputs, files.result)
+        files.add_marker(RECORD_FILE, record)
     traits = storage.traits(source.folder.location), storage.traits(request.destination)
     transfer = Transfer.plan(files.outputs, reader.sources, *traits)
     left_out = files.holds.left_out if files.holds else []
@@ -93,7 +113,9 @@ async def plan_conversion(request: ConvertRequest) -> Plan:
             tuple(output.name for output in files.outputs),
             await find_replaced(files, request),
         ),
-        fingerprint=fingerprint((origin, request.is_drop_in, transfer.signature), reader.opened),
+        fingerprint=fingerprint(
+            (origin | history, request.is_drop_in, transfer.signature), reader.opened
+        ),
         warnings=(*opened.warnings, *files.warnings),
         transfer=transfer,
         buffers=frozenset(source.state.named("buffer")),

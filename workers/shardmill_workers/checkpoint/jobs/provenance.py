@@ -3,15 +3,18 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 from shardmill_workers import __version__, storage
-from shardmill_workers.checkpoint.containers.folder import RECORD_FILE
+from shardmill_workers.checkpoint.containers.folder import RECORD_FILE, TRAINER_FOLDER
+from shardmill_workers.checkpoint.frameworks.interface import Source
+from shardmill_workers.checkpoint.jobs.locating import step_in_name
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.state import TrainingState
 from shardmill_workers.errors import UnsupportedError
 from shardmill_workers.sizes import MIB
-from shardmill_workers.storage import locations
+from shardmill_workers.storage import FileInfo, locations
 from shardmill_workers.transfer.content import Stored
 from shardmill_workers.transfer.outputs import Output
 
@@ -52,6 +55,25 @@ def origin(
         if (value := getattr(request, name)) or type(value) is float
     }
     return {"source": digest.hexdigest(), "options": options, "tp_patterns": patterns}
+
+
+def step_of_run(source: Source) -> int | None:
+    """As the run's folders count. Inside the Trainer's, DeepSpeed may count otherwise."""
+    if match := TRAINER_FOLDER.fullmatch(locations.name(source.home)):
+        return int(match[1])
+    named = step_in_name(source.folder.location)
+    return source.state.step if named is None else named
+
+
+def history(source: Source, files: Sequence[FileInfo], request: ConvertRequest) -> dict[str, Any]:
+    """The time is the source's, so that a job writes the same bytes whenever it runs."""
+    saved = datetime.fromtimestamp(max((file.modified for file in files), default=0), UTC)
+    return {
+        "source_location": source.folder.title,
+        "step": step_of_run(source),
+        "saved_at": saved.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        **({"watch": request.watch} if request.watch else {}),
+    }
 
 
 def record_bytes(

@@ -1,0 +1,1 @@
+"""Follows a training run, and has each of its checkpoints converted."""

@@ -1,0 +1,117 @@
+"""A watch's jobs, one at a time, and the removal of the outputs that have grown old."""
+
+import uuid
+
+from shardmill_workers.errors import ShardmillError
+from shardmill_workers.watch.host import Host, Outcome, TryLaterError
+from shardmill_workers.watch.ledger import Ledger, Step
+from shardmill_workers.watch.outputs import Outputs
+from shardmill_workers.watch.request import WatchRequest
+from shardmill_workers.watch.survey import listing_of, named_step
+
+
+class Conversions:
+    def __init__(self, request: WatchRequest, host: Host, ledger: Ledger, owner: str) -> None:
+        self._request, self._host, self._ledger = request, host, ledger
+        self._outputs = Outputs(request.destination, owner)
+
+    async def adopt_outputs(self) -> None:
+        """Learn from their records what an earlier watch of the same name has done."""
+        found, ledger, keep = await self._outputs.find(), self._ledger, self._request.keep
+        ledger.steps = {step.number: step for step in found}
+        ledger.era = max((step.era for step in found), default=0)
+        ledger.done_below = min(ledger.steps) if keep and len(found) >= keep else 0
+
+    async def order(self, step: Step, save: str) -> None:
+        request, ledger = self._request, self._ledger
+        record = await self._outputs.record(step.number)
+        is_own = self._outputs.own_step(step.number, record) is not None
+        # The run has gone back if it saves a step anew, after it had saved a later one.
+        later = (s for s in ledger.steps.values() if s.save and s.number > step.number)
+        ledger.era += step.save not in (None, save) and any(s.era == ledger.era for s in later)
+        step.era, step.save = ledger.era, save
+        fields = {
+            "source": step.source,
+            "watch": self._outputs.mark(step),
+            "expected_step": step.number if named_step(step.source) is None else None,
+            "overwrite": request.overwrite or is_own,
+            # Somebody else's output will do if it is the same, and is never replaced unasked.
+            "if_needed": request.if_needed or bool(record and not (is_own or request.overwrite)),
+        }
+        step.state, step.job = "converting", None
+        step.order = {"key": uuid.uuid4().hex, "fields": fields}
+
+    async def submit(self, step: Step) -> None:
+        assert step.order is not None
+        await self._store()
+        conversion = self._request.conversion(step.number, **step.order["fields"])
+        try:
+            step.job = await self._host.submit(conversion, step.order["key"])
+        except TryLaterError:
+            raise
+        except ShardmillError as error:
+            step.state, step.detail, step.order = "failed", str(error), None
+        await self._store()
+
+    async def see_through(self, step: Step, seconds: float) -> None:
+        if step.job is None:
+            await self.submit(step)
+            return
+        outcome = await self._host.outcome(step.job, seconds)
+        if outcome is None or outcome.state not in ("queued", "running"):
+            await self.conclude(step, outcome)
+
+    async def conclude(self, step: Step, outcome: Outcome | None) -> None:
+        """Without an outcome, the output's record tells how the job ended."""
+        try:
+            written = self._outputs.own_step(step.number, await self._outputs.record(step.number))
+        except ShardmillError:
+            if outcome is None or outcome.state == "succeeded":
+                raise
+            written = step if step.has_output else None  # the job failed on the same cause
+        step.has_output = written is not None
+        if outcome.state == "succeeded" if outcome else written and written.save == step.save:
+            step.state, step.detail = "converted", None
+            self._ledger.converted += 1
+        elif outcome is None:
+            step.state, step.listing, step.job = "waiting", None, None
+        elif outcome.state == "cancelled":
+            step.state = "cancelled"
+        elif not await _is_there(step.source):
+            step.report_gone()
+        else:
+            step.state, step.detail = "failed", outcome.detail
+        step.order = None
+
+    async def notice_retry(self, step: Step) -> None:
+        if step.job and step.state in ("failed", "cancelled"):
+            outcome = await self._host.outcome(step.job, 0)
+            if outcome and outcome.state == "succeeded":
+                await self.conclude(step, outcome)
+
+    async def remove_old(self) -> None:
+        faults = []
+        for step in self._ledger.with_output()[:-keep] if (keep := self._request.keep) else ():
+            if step.state == "converting" or self._host.is_in_use(step.number):
+                continue
+            await self._store()  # which shows that the watch is still ours
+            try:
+                is_removed = await self._outputs.remove(step.number)
+            except ShardmillError as error:
+                faults.append(error)
+                continue
+            step.has_output = False
+            if is_removed and step.state == "converted":
+                step.state = "removed"
+        if faults:
+            raise faults[0]
+
+    async def _store(self) -> None:
+        await self._host.store(self._ledger)
+
+
+async def _is_there(folder: str) -> bool:
+    try:
+        return await listing_of(folder) is not None
+    except ShardmillError:
+        return True
