@@ -132,6 +132,25 @@ def test_resized_embeddings_stay(is_tied, exclude_frozen, base, run, out):
     assert merged.config.tie_word_embeddings == is_tied
 
 
+def test_a_resized_head_stays_where_peft_forgets_it(base, run, out):
+    live = peft.get_peft_model(resized(base()), lora(target_modules=["embed_tokens"]))
+    save_run(live, run)
+    live.save_pretrained(run)
+    convert(run, out, **ADAPTER)
+    assert_same_logits(peft.PeftModel.from_pretrained(resized(base()), out), live)
+
+
+def test_a_checkpoint_may_hold_just_what_peft_saves(base, run, out, tmp_path):
+    config = lora(target_modules=["embed_tokens", "lm_head", "v_proj"], modules_to_save=["norm"])
+    train(live := peft.get_peft_model(resized(base()), config))
+    live.peft_config["default"].save_pretrained(run)
+    torch.save(saved := peft.get_peft_model_state_dict(live), run / "pytorch_model_fsdp.bin")
+    convert(run, out, format="hf")
+    assert_same_bits(tensors_in(out, "*.safetensors"), saved)
+    convert(run, out, overwrite=True, **MERGE)
+    assert_same_logits(load(out), live)
+
+
 def test_each_of_several_adapters_gets_its_own_config(base, run, out):
     live = peft.get_peft_model(base(), lora(init_lora_weights=False))
     live.add_adapter("french", lora(r=3, lora_alpha=64))

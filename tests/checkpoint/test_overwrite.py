@@ -11,6 +11,7 @@ from tests.support.jobs import shardmill
 
 PLAIN = source("z2-plain-dp3")
 TRAINER = DATA / "trainer-z2/checkpoint-3"
+LORA = DATA / "trainer-z3-lora/checkpoint-3"
 FORMATS = [
     {"format": "universal"},
     {"format": "safetensors", "max_shard_size": "2KB"},
@@ -112,3 +113,22 @@ def test_a_bundle_leaves_out_no_broken_link(options, tmp_path):
     (run / "tokenizer.json").symlink_to(tmp_path / "unmounted")
     with pytest.raises(ShardmillError, match=r"tokenizer\.json"):
         convert(run, tmp_path / "out", bundle=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "origin", "options", "is_outdated"),
+    [
+        ("bundle", TRAINER, {"bundle": True, "dtype": "bf16"}, True),  # its config says float32
+        ("adapter", LORA, {"trainable_only": True}, False),
+        ("both", LORA, {"bundle": True}, True),  # a file of it passes for a whole model
+    ],
+)
+def test_the_first_releases_exports_are_still_known(name, origin, options, is_outdated, tmp_path):
+    shutil.copytree(DATA / "records/exports" / name, old := tmp_path / "old")
+    options = options | {"format": "safetensors", "if_needed": True}
+    assert verify(origin, old)["ok"]
+    assert not convert(origin, old, **options)["converted"]
+    assert convert(origin, old, overwrite=True, **options)["converted"] == is_outdated
+    convert(origin, tmp_path / "new", **options)
+    assert read_tree(old).keys() == read_tree(tmp_path / "new").keys()
+    assert verify(origin, old)["ok"]

@@ -40,6 +40,7 @@ from shardmill_workers.errors import DamagedFileError, ShardmillError, Unsupport
 from shardmill_workers.storage import locations
 
 _METHODS = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "TRAINABLE_TOKENS")
+_VERLS_FOLDER = "lora_adapter"
 _LORA_A = re.compile(r"(.*)\.lora_(?:A\.weight|embedding_A)")
 _ADAPTERS_OWN = re.compile(r"\.(lora_|ia3_|hada_|lokr_|trainable_tokens_)")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|shared)\.weight$")
@@ -60,7 +61,7 @@ async def config_of(source: Source, run: PeftRun, name: str) -> AdapterConfig | 
     """peft saves each adapter but the default one in a subfolder, and transformers saves one."""
     if not locations.is_safe_relative(name) or "/" in name:
         raise UnsupportedError(f"the adapter's name {name!r:.100} cannot be that of a folder")
-    for home in dict.fromkeys((source.home, locations.join(source.home, "lora_adapter"))):
+    for home in (locations.join(source.folder.location, _VERLS_FOLDER), source.home):
         if name != DEFAULT and (own := await AdapterConfig.read(locations.join(home, name))):
             return own
         if (name == DEFAULT or len(run.adapters) == 1) and (own := await AdapterConfig.read(home)):
@@ -112,6 +113,8 @@ async def embeddings_for(
     source: Source, run: PeftRun, name: str, config: AdapterConfig | None, reader: Reader
 ) -> Named:
     """The frozen ones that the base's own folder may not have."""
+    if not run.has_base and vocabulary_of(run.base):  # peft chose what the checkpoint holds
+        return run.base
     if config is None or source.state.is_adapter:
         return {}
     found = {n: p for n, p in run.base.items() if _TARGETED.search(f".{n}")}
@@ -122,7 +125,9 @@ async def embeddings_for(
         elif key not in run.adapters[name] and parameter.numel:
             found[key] = parameter
             source.state.signature.append(repr(reader.opened[-1]))
-    rows = vocabulary_of(run.base) if saved is None and config.base else None
+    # peft forgets a resized head if only the embedding has an adapter.
+    may_be_resized = config.base and (saved is None or vocabulary_of(saved))
+    rows = vocabulary_of(run.base) if may_be_resized else None
     # If the base cannot be asked, too much is better than too little.
     if rows and text_config(await _base_config(config) or {}).get("vocab_size") != rows:
         sized = (n for n, p in run.base.items() if p.shape[:1] == (rows,))

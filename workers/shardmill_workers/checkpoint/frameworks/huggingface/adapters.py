@@ -23,6 +23,7 @@ _TUNED = re.compile(
     r"|trainable_tokens_(?:delta|original)|modules_to_save)\.(?!weight$|bias$)([^.]+)(?=\.|$)"
 )
 """A tensor of a method whose file is its state without the adapter's name, and that name."""
+_OF_A_FILE = re.compile(r"\.(lora_\w+|ia3_l|hada_\w+|lokr_\w+)(\.weight|\.bias)?$")
 _UNSAVED = ("ranknum", "trainable_tokens_original")
 _OF_ANY_METHOD = re.compile(
     r"(^|\.)(base_model\.model|prompt_encoder\.[^.]+\.embedding|base_layer)\."
@@ -64,7 +65,13 @@ class PeftRun:
 
     @property
     def has_base(self) -> bool:
-        return any(".base_layer." in n and not n.endswith("bias") for n in self.base)
+        """An adapter's file has the base layers of its embeddings, but no others."""
+        keys = [key for own in self.adapters.values() for key in own]
+        layers = [key.partition(".lora_")[0] for key in keys if ".lora_A" in key]
+        held = {
+            name.partition(".base_layer.")[0] for name in self.base if not name.endswith("bias")
+        }
+        return held.issuperset(layers) and any(".base_layer." in name for name in self.base)
 
     @property
     def knows_roles(self) -> bool:
@@ -140,15 +147,18 @@ def peft_run(state: TrainingState, given_prefix: str | None) -> PeftRun:
         return PeftRun({DEFAULT: own}, {}, TrainingState([]), state.left_out)
     state, heads, may_be_wrapped = _inside_wrappers(state, given_prefix)
     run = PeftRun({}, {}, heads, state.left_out, may_be_wrapped)
-    has_tuner = False
+    has_tuner, unnamed = False, Named()
     for name, parameter in under_every_name(state).items():
         if (match := _TUNED.search(f".{name}")) is None:
-            run.base[name] = parameter
+            (unnamed if _OF_A_FILE.search(name) else run.base)[name] = parameter
             continue
         has_tuner |= match[1] != "modules_to_save"
         is_tied_delta = match[1] == "trainable_tokens_delta" and name in state.aliases
         if match[1] not in _UNSAVED and not is_tied_delta:
             run.adapters.setdefault(match[2], {})[file_key(name)] = parameter
+    if unnamed:  # under FSDP, the Trainer saves one adapter with the keys of peft's file
+        has_tuner = True
+        run.adapters.setdefault(next(iter(run.adapters), DEFAULT), {}).update(unnamed)
     strange = [name for name in run.base if _OF_ANOTHER_METHOD.search(name)]
     if strange or not has_tuner:
         trained = [*strange, *(p.name for p in heads.parameters), *state.named("trained")]

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from shardmill_workers.checkpoint.architectures.families import DEEPSEEK_V3
 from shardmill_workers.checkpoint.architectures.model import Model, model_of
 from shardmill_workers.checkpoint.architectures.translation import HEAD_NAME, from_saved, to_saved
 from shardmill_workers.checkpoint.containers.state_dicts import NOT_TIED
@@ -13,7 +14,7 @@ from shardmill_workers.checkpoint.tensor.sampling import samples_of
 from shardmill_workers.errors import UnsupportedError, name_some
 from shardmill_workers.formats.dtypes import FLOAT32, DType
 
-_ROUTER_BIAS = ".e_score_correction_bias"
+_DEEPSEEKS_ROUTER = (".gate.weight", ".gate.e_score_correction_bias")
 
 
 def under_every_name(state: TrainingState) -> dict[str, Parameter]:
@@ -93,8 +94,9 @@ class Rules(Authority):
         return from_saved(to_saved(state, self._model), self._model, "live")
 
     async def saved(self, state: TrainingState, is_saved: bool) -> TrainingState:
-        biases = {name for name in self._model.shapes if name.endswith(_ROUTER_BIAS)}
-        return self._typed(to_saved(state, self._model), biases)
+        ends = _DEEPSEEKS_ROUTER if self._model.family is DEEPSEEK_V3 else ()
+        in_fp32 = {name for name in self._model.shapes if name.endswith(ends)}
+        return self._typed(to_saved(state, self._model), in_fp32)
 
 
 class Transformers(Authority):
