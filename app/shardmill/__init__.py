@@ -8,7 +8,6 @@ from shardmill_workers import __version__
 if TYPE_CHECKING:
     from shardmill._checkpoint import Checkpoint, Tensors, open_checkpoint
     from shardmill._jobs import (
-        VerificationError,
         analyze,
         convert,
         inspect,
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
         StorageError,
         UnsupportedError,
         UsageError,
+        VerificationError,
     )
     from shardmill_workers.watch.request import WatchRequest
 
@@ -71,7 +71,7 @@ __all__ = [
 # Any other name is an error or a request.
 _HOMES = {
     "shardmill._checkpoint": "Checkpoint Tensors open_checkpoint",
-    "shardmill._jobs": "VerificationError analyze convert inspect merge preprocess verify",
+    "shardmill._jobs": "analyze convert inspect merge preprocess verify",
     "shardmill.client.clients": "AsyncClient Client",
     "shardmill.client.errors": "APIError DaemonUnreachableError",
     "shardmill.jobs.models": "Job JobPage JobSummary",

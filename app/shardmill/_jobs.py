@@ -19,9 +19,10 @@ from shardmill_workers.checkpoint.requests import ConvertRequest, InspectRequest
 from shardmill_workers.corpus.request import MergeRequest, PreprocessRequest
 from shardmill_workers.engines import create_engine
 from shardmill_workers.engines.base import Engine, TaskCrashedError
-from shardmill_workers.errors import ShardmillError, UsageError, name_some
+from shardmill_workers.errors import ShardmillError, UsageError
+from shardmill_workers.pipeline.control import JobControl
 from shardmill_workers.pipeline.request import JobRequest
-from shardmill_workers.pipeline.runner import JobControl, run_job
+from shardmill_workers.pipeline.runner import run_job
 
 Location = str | os.PathLike[str]
 Result = dict[str, Any]
@@ -30,12 +31,6 @@ Request = TypeVar("Request", bound=JobRequest)
 
 _REFRESH_SECONDS = 0.1
 _RUN_OPTIONS = {"workers": int | None, "engine": str, "ray_address": str | None}
-
-
-class VerificationError(ShardmillError):
-    """`verify` found damage or differences. `result` lists them."""
-
-    result: Result
 
 
 def convert(source: Location, destination: Location, **fields: Any) -> Result:
@@ -126,18 +121,9 @@ def _run(request_type: type[JobRequest], fields: dict[str, Any], **arguments: An
     except ShardmillError as error:
         for warning in control.warnings:
             error.add_note(f"warning: {warning}")
-        if not hasattr(error, "result"):
-            raise
-        failure = VerificationError(str(error))
-        vars(failure).update(vars(error))
-        raise failure from None
+        raise
     for warning in control.warnings:
         warnings.warn(warning, stacklevel=3)
-    if result.get("ok") is False:
-        damaged = name_some(f"{found['file']}: {found['problem']}" for found in result["damaged"])
-        failure = VerificationError(f"verification failed; {damaged}")
-        failure.result = result
-        raise failure
     return result
 
 

@@ -52,8 +52,7 @@ class Live:
         return self.answer("RESULT", "make_checkpoint", "resume", case_folder, converted, *options)
 
 
-@pytest.fixture(scope="session")
-def live(tmp_path_factory):
+def _launched(tmp_path_factory):
     with subprocess.Popen(
         [sys.executable, LIVE / "launcher.py"],
         stdin=subprocess.PIPE,
@@ -63,3 +62,14 @@ def live(tmp_path_factory):
     ) as process:
         yield Live(process, tmp_path_factory.mktemp("live") / "log")
         os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="session")
+def live(tmp_path_factory):
+    yield from _launched(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def live_megatron(tmp_path_factory):
+    """Importing Megatron changes torch, so it has a launcher to itself."""
+    yield from _launched(tmp_path_factory)

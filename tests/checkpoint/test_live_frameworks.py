@@ -101,8 +101,9 @@ def test_verls_flat_moments_are_refused_by_name(live, tmp_path):
     ("model", "options", "loader"),
     [
         ([], {"allow_loader_faults": False}, ["--universal"]),
+        (["--lora"], {"format": "zero", "dp": 2}, []),
     ],
-    ids=["whole"],
+    ids=["whole", "lora"],
 )
 def test_a_trainer_run_goes_from_deepspeed_to_fsdp_and_back(live, model, options, loader, tmp_path):
     recorded = live.answer("LOSSES", "run_trainer", tmp_path / "first", *model, ranks=2)

@@ -11,7 +11,7 @@ from shardmill import InspectRequest, VerifyRequest
 from shardmill.cli.dataset_report import show_inspection, show_verification
 from shardmill.loader import IndexedDataset
 from shardmill_workers.corpus import inspection, shards
-from shardmill_workers.errors import ShardmillError
+from shardmill_workers.errors import ShardmillError, VerificationError
 from shardmill_workers.formats.indexed import is_dataset
 from tests.corpus.samples import texts
 from tests.support import jobs
@@ -34,6 +34,12 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(inspection, "_TASK_TOKENS", 400)
 
 
+def findings(*arguments):
+    with pytest.raises(VerificationError) as caught:
+        verify(*arguments)
+    return caught.value.result
+
+
 def test_inspect_counts_and_decodes(mill, capsys):
     documents = ["clear \x1b[2J", *texts(40)]
     prefix = mill.run(mill.file(documents), append_eod=True, shard_size=40)["prefix"]
@@ -54,7 +60,7 @@ def test_megatrons_own_pair_is_shown_as_ids_or_by_a_named_tokenizer(tmp_path, by
     assert [(d["ids"], d["text"]) for d in result["shown"]] == [([104, 105], None), ([300], None)]
     assert inspect(prefix, 1, str(byte_tokenizer))["shown"][0]["text"] == "hi"
     assert "--tokenizer" in verify(prefix)["warnings"][0]
-    (damaged,) = verify(prefix, str(byte_tokenizer))["damaged"]
+    (damaged,) = findings(prefix, str(byte_tokenizer))["damaged"]
     assert damaged["problem"] == "token 2 is 300, which is outside a vocabulary of 257"
 
 
@@ -85,14 +91,14 @@ def test_verify_names_the_damage(mill, capsys, suffix, offset, data, problem):
     with open(prefix + suffix, "r+b") as file:
         os.pwrite(file.fileno(), data, offset)
     assert asyncio.run(is_dataset(prefix)) and asyncio.run(is_dataset(prefix + suffix))
-    show_verification(result := verify(prefix))
+    show_verification(result := findings(prefix))
     assert not result["ok"] and problem in capsys.readouterr().out
 
 
 def test_a_record_of_a_pair_that_was_written_anew_is_not_believed(mill):
     prefix = write_dataset(mill.run(mill.file(["a"]))["prefix"], [[500, 501]])
     assert inspect(prefix)["tokenizer"] is None
-    assert "describes other files" in verify(prefix)["damaged"][0]["problem"]
+    assert "describes other files" in findings(prefix)["damaged"][0]["problem"]
 
 
 def test_weights_and_folders_are_no_datasets(mill):

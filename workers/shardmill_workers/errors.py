@@ -1,6 +1,7 @@
 """Expected failures. Users see their messages as they are, never a traceback."""
 
 from collections.abc import Iterable
+from typing import Any
 
 
 def name_some(names: Iterable[str], most: int = 8) -> str:
@@ -35,6 +36,12 @@ class DamagedFileError(ShardmillError):
 
 class NotReadyError(DamagedFileError):
     """A checkpoint lacks files, or has some that are cut short, as while it is being saved."""
+
+
+class VerificationError(ShardmillError):
+    """`verify` found damage or differences. The job fails, and has its `result` all the same."""
+
+    result: dict[str, Any]
 
 
 class UnsupportedError(ShardmillError):

@@ -12,7 +12,13 @@ import numpy as np
 from shardmill_workers.corpus import shards
 from shardmill_workers.corpus.request import PreprocessRequest
 from shardmill_workers.corpus.tokenizing.spec import TokenizerSpec, load_spec
-from shardmill_workers.errors import DamagedFileError, ShardmillError, UsageError
+from shardmill_workers.errors import (
+    DamagedFileError,
+    ShardmillError,
+    UsageError,
+    VerificationError,
+    name_some,
+)
 from shardmill_workers.formats.indexed import Integers, Pair, StoredDataset, open_dataset
 from shardmill_workers.formats.indexed.pair import read_layout
 from shardmill_workers.formats.indexed.provenance import RECORD_SUFFIX, read_provenance
@@ -231,7 +237,17 @@ class _Verification(Plan):
         damaged = list({problem["file"]: problem for problem in [*problems][::-1]}.values())[::-1]
         largest = max((largest for largest, _ in ids), default=None)
         checked = {"vocab_size": self.vocabulary, "largest_id": largest}
-        return {**summary, **checked, "ok": not damaged, "damaged": damaged}
+        return _unless_damaged({**summary, **checked}, damaged)
+
+
+def _unless_damaged(result: dict[str, Any], damaged: list[Any]) -> dict[str, Any]:
+    result = {**result, "ok": not damaged, "damaged": damaged}
+    if damaged:
+        problems = name_some(f"{found['file']}: {found['problem']}" for found in damaged)
+        error = VerificationError(f"verification failed; {problems}")
+        error.result = result
+        raise error
+    return result
 
 
 async def plan_verification(location: str, tokenizer: str | None = None) -> Plan:
@@ -239,8 +255,8 @@ async def plan_verification(location: str, tokenizer: str | None = None) -> Plan
     try:
         dataset = await open_dataset(location)
     except DamagedFileError as error:
-        result = {"type": "dataset", "source": location, "ok": False}
-        return FinishedPlan(result={**result, "damaged": [_problem(location, error)]})
+        result = {"type": "dataset", "source": location}
+        return FinishedPlan(result=_unless_damaged(result, [_problem(location, error)]))
     record, problems = dataset.provenance, []
     if record is None and await read_provenance(dataset.location):
         stale = "it describes other files: the dataset was cut, replaced or written anew"

@@ -77,8 +77,8 @@ async def read_json(file: FileInfo) -> dict[str, Any]:
     with blame_file(file.location, "JSON is written"):
         try:
             return {**json.loads(text)}
-        except json.JSONDecodeError:
-            if text.rstrip().endswith("}"):
+        except json.JSONDecodeError as error:
+            if text.rstrip().endswith("}") and error.pos < len(text.rstrip()):
                 raise
             raise EOFError from None
 

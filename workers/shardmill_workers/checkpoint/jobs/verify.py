@@ -18,7 +18,7 @@ from shardmill_workers.checkpoint.requests import VerifyRequest
 from shardmill_workers.checkpoint.tensor import Tensor
 from shardmill_workers.checkpoint.tensor.findings import explain_note
 from shardmill_workers.concurrency import map_bounded
-from shardmill_workers.errors import DamagedFileError, ShardmillError, name_some
+from shardmill_workers.errors import DamagedFileError, VerificationError, name_some
 from shardmill_workers.pipeline.plan import Plan, Run
 from shardmill_workers.storage import FileInfo, locations
 from shardmill_workers.transfer.computed import CLOSE, DIFFERENT, INFINITE, NOT_A_NUMBER, OVERFLOW
@@ -26,12 +26,6 @@ from shardmill_workers.transfer.outputs import Output
 from shardmill_workers.transfer.phases import Transfer
 
 _MAY_BE_MASKS = ("/buffer", "/copy")
-
-
-class _FindingsError(ShardmillError):
-    """Fails the job, and gives it a result all the same."""
-
-    result: dict[str, Any]
 
 
 @dataclass
@@ -110,7 +104,7 @@ class _Verification(Plan):
         if result["ok"]:
             return result
         found = (f"{kind}: {name_some(names)}" for kind, names in problems.items() if names)
-        error = _FindingsError(f"verification failed; {'; '.join(found)}")
+        error = VerificationError(f"verification failed; {'; '.join(found)}")
         error.result = result
         raise error
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardmill_workers.checkpoint.containers.folder import Folder
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
+from shardmill_workers.checkpoint.containers.schedules import regrouped_file
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.deepspeed import inspection
 from shardmill_workers.checkpoint.frameworks.deepspeed.description import Checkpoint
@@ -22,7 +23,10 @@ from shardmill_workers.checkpoint.frameworks.deepspeed.reading.universal import 
 )
 from shardmill_workers.checkpoint.frameworks.deepspeed.tag_folder import TagFolder
 from shardmill_workers.checkpoint.frameworks.deepspeed.writing import universal, zero
-from shardmill_workers.checkpoint.frameworks.deepspeed.writing.foreign import as_deepspeed
+from shardmill_workers.checkpoint.frameworks.deepspeed.writing.foreign import (
+    as_deepspeed,
+    kept_groups,
+)
 from shardmill_workers.checkpoint.frameworks.deepspeed.writing.run_folder import make_run_folder
 from shardmill_workers.checkpoint.frameworks.interface import Copy, Framework, Source, Wanted
 from shardmill_workers.checkpoint.requests import ConvertRequest
@@ -94,6 +98,9 @@ class DeepSpeed(Framework):
         files.warnings += warnings
         if request.bundle:
             await make_run_folder(files, source, checkpoint, reader)
+            if not isinstance((saved := source.state).native, Checkpoint):
+                count, kept = len(saved.groups), kept_groups(saved)
+                files.outputs += await regrouped_file(source.home, count, kept, reader)
         return files
 
     async def describe_incomplete(self, folder: Folder) -> dict[str, Any]:

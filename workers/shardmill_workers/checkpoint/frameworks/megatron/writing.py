@@ -26,6 +26,7 @@ from shardmill_workers.checkpoint.frameworks.megatron.dist import (
 )
 from shardmill_workers.checkpoint.frameworks.megatron.entering import as_megatron
 from shardmill_workers.checkpoint.frameworks.megatron.run import Run
+from shardmill_workers.checkpoint.frameworks.megatron.slots import EXPERTS
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.state import STEP, WEIGHT, Parameter, TrainingState
 from shardmill_workers.checkpoint.tensor.pickled import as_number
@@ -96,9 +97,15 @@ def _with_rates(run: Run, request: ConvertRequest, step: Any) -> list[dict[str, 
     return sorted(groups, key=lambda group: group.get("max_lr") != given.get("max_lr", usual))
 
 
-def _optimizer(groups: list[dict[str, Any]], ep: int) -> dict[Any, Any]:
+def _optimizer(groups: list[dict[str, Any]], ep: int, state: TrainingState) -> dict[Any, Any]:
+    """The plain optimizer takes no group that it has no parameters for."""
+    has_biases = any(EXPERTS in p.name and p.name.endswith("bias") for p in state.parameters)
+    usual = [group for group in groups if group.get("max_lr") == groups[0].get("max_lr")]
+    of_experts = [group for group in usual if has_biases or group.get("wd_mult", 1)]
+
     def of(is_expert: bool) -> dict[str, Any]:
-        own = {"param_groups": [group | {"is_expert_parallel": is_expert} for group in groups]}
+        chosen = of_experts if is_expert else groups
+        own = {"param_groups": [group | {"is_expert_parallel": is_expert} for group in chosen]}
         # The plain optimizer looks at the top, and the distributed one below.
         return own | {"optimizer": own.copy(), "param_state_sharding_type": _LAYOUT}
 
@@ -106,17 +113,17 @@ def _optimizer(groups: list[dict[str, Any]], ep: int) -> dict[Any, Any]:
 
 
 def _training(
-    run: Run, request: ConvertRequest, step: Any, ep: int
+    run: Run, request: ConvertRequest, state: TrainingState, ep: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """What the common state has of the optimizer, and the arguments that go with that."""
-    groups = _with_rates(run, request, step)
+    groups = _with_rates(run, request, as_number(state.optimizer_step))
     first, samples = groups[0], run.saved.get("consumed_train_samples") or 0
     if not first.get("max_lr"):
         raise UnsupportedError("the source has no learning rate; give the new run's with --lr")
     rates = {"max_lr": first["max_lr"], "min_lr": first.get("min_lr", 0.0)}
     constant = {"lr_warmup_steps": 0, "lr_decay_steps": max(samples, 1), "num_steps": samples}
     schedule = run.common.get("opt_param_scheduler") or constant | {"lr_decay_style": "constant"}
-    common = {"optimizer": _optimizer(groups, ep), "opt_param_scheduler": schedule | rates}
+    common = {"optimizer": _optimizer(groups, ep, state), "opt_param_scheduler": schedule | rates}
     settings = {"lr": rates["max_lr"], "min_lr": rates["min_lr"]}
     if "betas" in first:
         betas = dict(zip(("adam_beta1", "adam_beta2"), first["betas"], strict=True))
@@ -169,7 +176,7 @@ async def write_megatron(source: Source, request: ConvertRequest, reader: Reader
     }
     settings: dict[str, Any] = {"expert_model_parallel_size": ep} if ep > 1 else {}
     if has_optimizer:
-        training, rates = _training(run, request, as_number(state.optimizer_step), ep)
+        training, rates = _training(run, request, state, ep)
         common, settings = common | training, settings | rates
     changes = {"no_save_rng": True, "no_save_optim": not has_optimizer, "ckpt_format": "torch_dist"}
     common["args"] = _namespace(run, {"expert_model_parallel_size": ep, **settings, **changes})
@@ -198,5 +205,7 @@ async def write_megatron(source: Source, request: ConvertRequest, reader: Reader
     flags += [word for key, value in settings.items() for word in flag_of(key, value)]
     flags += ["--ckpt-format", "torch_dist", "--load", request.destination]
     files.result, files.warnings = {"megatron_flags": flags}, warnings
+    is_latent = has_latent_attention(parameter.name for parameter in state.parameters)
+    state = state.renamed({p.name: spellings(p.name, is_latent)[0] for p in state.parameters})
     files.holds = replace(state, left_out=[item for item in state.left_out if item != SCHEDULE])
     return files
