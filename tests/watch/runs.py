@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from shardmill_workers.engines.inline import InlineEngine
-from shardmill_workers.errors import ShardmillError
+from shardmill_workers.errors import ShardmillError, StorageError
 from shardmill_workers.pipeline.runner import JobControl, run_job
 from shardmill_workers.watch.follower import Follower
 from shardmill_workers.watch.host import Outcome
@@ -70,7 +70,7 @@ class Watch:
             await run_job(request, InlineEngine(), JobControl(roots=self._roots))
             self.outcomes[key] = Outcome("succeeded")
         except ShardmillError as error:
-            self.outcomes[key] = Outcome("failed", str(error))
+            self.outcomes[key] = Outcome("failed", str(error), isinstance(error, StorageError))
         return key
 
     async def outcome(self, job, seconds):

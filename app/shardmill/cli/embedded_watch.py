@@ -16,7 +16,7 @@ from shardmill.jobs.record import describe_error
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.concurrency import cancel_and_wait
 from shardmill_workers.engines.base import Engine
-from shardmill_workers.errors import ShardmillError, UsageError
+from shardmill_workers.errors import ShardmillError, StorageError, UsageError
 from shardmill_workers.pipeline.runner import JobControl, JobResult, run_job
 from shardmill_workers.watch.follower import Follower
 from shardmill_workers.watch.host import Outcome
@@ -99,7 +99,9 @@ class _Host:
         except Exception as error:
             if not isinstance(error, ShardmillError):
                 traceback.print_exception(error)
-            return Outcome("failed", describe_error(error)["detail"])
+            return Outcome(
+                "failed", describe_error(error)["detail"], isinstance(error, StorageError)
+            )
         with suppress(OSError), printing_safely():  # a lost terminal must not stop the watch
             if self._as_json:
                 print_json({**result, "step": step})

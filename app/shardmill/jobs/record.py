@@ -29,6 +29,7 @@ TRAFFIC_COLUMNS = ("bytes_read", "bytes_written")
 
 ERROR_PREFIX = "urn:shardmill:"
 INVALID_REQUEST = ERROR_PREFIX + "invalid-request"
+STORAGE_ERROR = ERROR_PREFIX + "storage-error"
 _ERROR_NAMES = {
     DaemonUnreachableError: "daemon-unreachable",
     APIError: "refused",

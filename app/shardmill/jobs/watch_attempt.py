@@ -6,7 +6,7 @@ from contextlib import suppress
 from shardmill.jobs.attempt import insist
 from shardmill.jobs.leases import Leases
 from shardmill.jobs.logs import current_job, log
-from shardmill.jobs.record import Record, failure, not_started, plain
+from shardmill.jobs.record import STORAGE_ERROR, Record, failure, not_started, plain
 from shardmill.jobs.refusals import BusyError, ConflictError, NoSuchJobError
 from shardmill.jobs.secrets import redact
 from shardmill.jobs.service import JobService, has_finished
@@ -103,7 +103,8 @@ class WatchAttempt:
                 await asyncio.sleep(min(seconds, 0.2))  # a wait that is refused returns at once
         except NoSuchJobError:
             return None
-        return Outcome(record["state"], (record["error"] or {}).get("detail"))
+        error = record["error"] or {}
+        return Outcome(record["state"], error.get("detail"), error.get("type") == STORAGE_ERROR)
 
     async def _cancel_job(self, step: Step | None) -> Outcome | None:
         key = step and step.order and step.order["key"]

@@ -9,6 +9,8 @@ from shardmill_workers.watch.outputs import Outputs
 from shardmill_workers.watch.request import WatchRequest
 from shardmill_workers.watch.survey import listing_of, named_step
 
+_MOST_RETRIES = 2
+
 
 class Conversions:
     def __init__(self, request: WatchRequest, host: Host, ledger: Ledger, owner: str) -> None:
@@ -29,6 +31,7 @@ class Conversions:
         # The run has gone back if it saves a step anew, after it had saved a later one.
         later = (s for s in ledger.steps.values() if s.save and s.number > step.number)
         ledger.era += step.save not in (None, save) and any(s.era == ledger.era for s in later)
+        step.retries = step.retries if save == step.save else 0
         step.era, step.save = ledger.era, save
         fields = {
             "source": step.source,
@@ -79,6 +82,9 @@ class Conversions:
             step.state = "cancelled"
         elif not await _is_there(step.source):
             step.report_gone()
+        elif outcome.is_storage_error and step.retries < _MOST_RETRIES:
+            # It gets its next job once both stores answer again.
+            step.state, step.listing, step.retries = "waiting", None, step.retries + 1
         else:
             step.state, step.detail = "failed", outcome.detail
         step.order = None

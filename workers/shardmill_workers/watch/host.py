@@ -14,6 +14,7 @@ class TryLaterError(ShardmillError):
 class Outcome(NamedTuple):
     state: str
     detail: str | None = None
+    is_storage_error: bool = False
 
 
 class Host(Protocol):

@@ -28,6 +28,7 @@ class Step:
     era: int = 0
     """How many roll-backs came before it. Outputs age by this first, and then by their number."""
     has_output: bool = False
+    retries: int = 0
     order: dict[str, Any] | None = None
     """The job's key and fields, stored before it is queued, so that it is queued only once."""
 
