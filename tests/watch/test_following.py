@@ -44,6 +44,12 @@ def saved_as_megatron(folder):
     return next(folder.glob("iter_*"))
 
 
+def saved_under_fsdp(folder):
+    convert(TRAINER, folder, format="dcp", bundle=True)
+    (folder / "shardmill.json").unlink()
+    return folder
+
+
 def saved_by_trainer_alone(folder):
     shutil.copytree(TRAINER, folder, ignore=shutil.ignore_patterns("global_step*", "latest"))
     return folder
@@ -55,12 +61,13 @@ def saved_by_trainer_alone(folder):
     [
         ("checkpoint-20", lambda _: TRAINER, "trainer_state.json"),
         ("checkpoint-20", saved_by_trainer_alone, "trainer_state.json"),
+        ("checkpoint-20", saved_under_fsdp, "trainer_state.json"),
         ("global_step20", lambda _: TAG, ""),
         ("checkpoint/step-20", lambda _: TITAN, ".metadata"),
         ("global_step_20", saved_as_verl, "optim_world_size_2_rank_1.pt"),
         ("iter_0000020", saved_as_megatron, ".metadata"),
     ],
-    ids=["trainer", "plain-trainer", "deepspeed", "torchtitan", "verl", "megatron"],
+    ids=["trainer", "plain-trainer", "fsdp-trainer", "deepspeed", "torchtitan", "verl", "megatron"],
 )
 def test_no_job_is_made_until_the_last_byte_is_there(
     name, make, last, backwards, run, out, patient

@@ -67,6 +67,7 @@ def test_a_step_is_read_back_from_its_place():
         (DATA / "z3-fp16-dp2/checkpoint/global_step3", "universal", "global_step3"),
         (DATA / "frameworks/titan-llama-dp2/checkpoint/step-3", "dcp", "step-3"),
         ({"format": "verl", "dp": 2}, "dcp", "global_step_3/actor"),
+        ({"format": "dcp", "bundle": True}, "universal", "checkpoint-3"),
         ({"format": "megatron"}, "dcp", ""),
         ({"format": "hf", "max_shard_size": "10KB"}, "torch", "checkpoint-3"),
         ({"format": "torch"}, "safetensors", "checkpoint-3"),
@@ -78,6 +79,7 @@ def test_a_file_that_is_missing_or_cut_makes_a_source_not_ready(origin, format, 
         origin = tmp_path / "made"
     files = {n: data for n, data in read_tree(origin).items() if n != "shardmill.json"}
     vital = [n for n in files if not n.endswith((".json", ".txt")) or "index" in n]
+    vital = [name for name in vital if "/" in name] or vital  # not what lies beside a checkpoint
     # Stage 3's model files are alike, and Megatron's common.pt is not always saved.
     spare = ("zero_pp_rank_1_mp_rank_00_model_states.pt", "common.pt")
     for victim in (name for name in vital if not name.endswith(spare)):
