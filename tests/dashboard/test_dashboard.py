@@ -77,7 +77,7 @@ def test_every_field_of_every_kind_has_an_input(page, daemon):
         page.get_by_role("radio", name=kind).check()
         names = page.locator("main form [name]").evaluate_all("all => all.map(one => one.name)")
         fields = schemas[reference.rpartition("/")[2]]["properties"]
-        assert set(names) == fields.keys() - {"kind", "dry_run"}
+        assert set(names) == fields.keys() - {"kind", "dry_run", "watch", "expected_step"}
 
 
 def test_a_conversion_by_keyboard_with_the_servers_errors_beside_the_fields(page, daemon):

@@ -67,7 +67,8 @@ def test_the_roots_confine_a_watch_and_each_of_its_destinations(tmp_path):
         save(TAG, root / f"run/global_step{step}")
     (root / "run/global_step3").symlink_to(TAG)
     with Daemon(root, "--state-dir", root / "state7") as daemon:
-        watch = daemon.client.submit("watch", **FIELDS)
+        flags = ["--format=torch", "--interval=0.1", "--detach", "--server", daemon.url]
+        watch = shardmill("watch", "run", "eval/{step}", *flags, cwd=root).stdout.strip()
         refusals = [
             (403, {"source": outside}),
             (403, {"destination": "../{step}"}),
