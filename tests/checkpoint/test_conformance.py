@@ -215,3 +215,10 @@ def test_from_and_to_a_blob_store(saved, s3_url, tmp_path):
     for name, data in read_tree(f"{s3_url}/out").items():
         (tmp_path / name).write_bytes(data)
     saved.assert_true(tmp_path)
+
+
+@pytest.mark.parametrize("saved", ["verl"], indirect=True)
+def test_the_actor_is_not_taken_for_a_critic_that_is_not_saved_yet(saved, tmp_path):
+    for source in (saved.run, saved.step.parent):
+        with pytest.raises(ShardmillError):
+            convert(source, tmp_path / "out", format="safetensors", model_key="critic")

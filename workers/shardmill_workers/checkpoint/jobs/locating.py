@@ -16,6 +16,7 @@ from shardmill_workers.storage import FileInfo, Listing, locations
 NEWEST_COMPLETE = "newest-complete"
 _STEP_FOLDER = re.compile(r"(?:global_step_?|checkpoint-|step-|iter_)(\d+)")
 _ITERATION_FILE = "latest_checkpointed_iteration.txt"
+_ROLES = ("actor", "critic")
 _MOST_POINTER_BYTES = 4096
 _FOLDERS_AT_ONCE = 16
 _CANDIDATES_SHOWN = 30
@@ -63,7 +64,8 @@ async def find_candidates(
     named = [
         f for f in found if model_key in locations.relative(f.location, run.location).split("/")
     ]
-    return named or found
+    is_other_role = model_key in _ROLES and any(folder.name in _ROLES for folder in found)
+    return named or ([] if is_other_role else found)
 
 
 def names_of(run: Folder, candidates: Sequence[Folder]) -> str:
