@@ -116,6 +116,16 @@ def test_but_not_that_of_its_trunk(tmp_path):
         convert(tmp_path / "run", tmp_path / "out", format="hf")
 
 
+def test_a_published_model_may_have_the_heads_of_its_pretraining(tmp_path):
+    build("BertForPreTraining", **TEXT).save_pretrained(hub := tmp_path / "hub")
+    config = hub / "config.json"
+    config.write_text(config.read_text().replace("BertForPreTraining", "BertForMaskedLM"))
+    assert "bert.pooler.dense.weight" in convert(hub, tmp_path / "out", format="dcp")["left_out"]
+    config.write_text(config.read_text().replace('layers": 2', 'layers": 1'))
+    with pytest.raises(ShardmillError, match=r"has no bert\.encoder\.layer\.1\."):
+        convert(hub, tmp_path / "other", format="dcp")
+
+
 def test_a_family_with_rules_needs_neither_torch_nor_transformers(tmp_path):
     model = build("MixtralForCausalLM", **LOCAL_EXPERTS)
     model.config.save_pretrained(tmp_path / "run")

@@ -1,5 +1,6 @@
 """Proves that a state is the model of its config, and gives it that model's names."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from shardmill_workers.checkpoint.tensor.sampling import samples_of
 from shardmill_workers.errors import UnsupportedError, name_some
 from shardmill_workers.formats.dtypes import FLOAT32, DType
 
+_IN_LAYER = re.compile(r"\.\d+\.")
 _DEEPSEEKS_ROUTER = (".gate.weight", ".gate.e_score_correction_bias")
 
 
@@ -114,7 +116,8 @@ class Transformers(Authority):
         absent = (own[0] for own in self._model.ties if not any(name in named for name in own))
         return [name for name in absent if not self._model.may_lack(name)]
 
-    def _require_model(self, named: Mapping[str, Parameter], may_have_more: bool) -> None:
+    def _require_model(self, named: Mapping[str, Parameter], may_have_heads: bool) -> None:
+        """A published model often has the heads of its pretraining too, but no further layer."""
         model = self._model
         wrong = [
             f"{name} is {list(named[name].shape)} instead of {list(shape)}"
@@ -124,7 +127,7 @@ class Transformers(Authority):
         more = [name for name in named if name not in model.shapes and not model.ignores(name)]
         problems = {
             "the checkpoint lacks": self._lacking(named),
-            "the model has no": [] if may_have_more else more,
+            "the model has no": [n for n in more if not may_have_heads or _IN_LAYER.search(n)],
             "by the config,": wrong,
         }
         if said := [f"{what} {name_some(names)}" for what, names in problems.items() if names]:
@@ -150,14 +153,12 @@ class Transformers(Authority):
             tied |= dict.fromkeys(names, one) | apart
         return tied
 
-    async def live(
-        self, state: TrainingState, is_saved: bool, *, may_have_more: bool = False
-    ) -> TrainingState:
+    async def live(self, state: TrainingState, is_saved: bool) -> TrainingState:
         model, named = self._model, under_every_name(state)
         # A few conversions keep a tensor's name, so only its origin says whether it had them.
         if self._lacking(named) or (is_saved and model.saved_names <= named.keys()):
             named = model.as_live(named)
-        self._require_model(named, may_have_more)
+        self._require_model(named, is_saved)
         tied = await self._tied(named)
         parameters, aliases = [], {}
         for names in model.ties:

@@ -145,7 +145,7 @@ async def _with_task_head(
     named = under_every_name(base)
     named |= {name: p for name, p in whole.items() if not vocabulary_of({name: p})}
     state = replace(with_parameters(base, named), config=model)
-    return await Transformers(model, name, None).live(state, is_saved, may_have_more=True)
+    return await Transformers(model, name, None).live(state, is_saved)
 
 
 async def _as_adapter_names_it(
