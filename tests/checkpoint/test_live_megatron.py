@@ -25,7 +25,7 @@ RUNS = {
     "bf16": f"--dp 3 --bf16 {SMALL_BUCKETS}",
     "gpt2-engine-order": f"--model gpt2 --tp 2 {AS_ENGINE}",
     "experts-engine-order": f"--model qwen3-moe --dp 2 --ep 2 --pp 2 {AS_ENGINE}",
-    "deepseek": f"--model deepseek --dp 2 --ep 2 {BUCKETS}",
+    "deepseek": f"--model deepseek --dp 2 --ep 2 --pp 2 {VIRTUAL} {BUCKETS}",
     "plain": "--model qwen2 --shape=--kv-channels=6 --tp 2 --bf16",
     "reshardable": f"--tp 2 {BUCKETS} --dist-ckpt-optim-fully-reshardable",
     "legacy": f"--model llama-tied --tp 2 --pp 2 {VIRTUAL} {LEGACY} {SMALL_BUCKETS}",

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from argparse import Namespace
+from itertools import product
 
 import pytest
 import torch
@@ -24,6 +26,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.files import read_tree, upload
 from tests.support.frameworks import dcp_tensors, load_dcp
+from tests.support.synthetic import write_zero
 
 RUN = DATA / "frameworks/megatron-0.13-llama-dp2-tp2/checkpoint"
 CORE_CONFIG = {
@@ -35,6 +38,7 @@ CORE_CONFIG = {
     "activation_func": {"_call_": False, "_target_": "torch.nn.functional.silu"},
     "position_embedding_type": "rope", "rotary_base": 500, "num_moe_experts": None,
     "share_embeddings_and_output_weights": False, "tensor_model_parallel_size": 2,
+    "attention_dropout": 0.0,
 }  # fmt: skip
 
 
@@ -62,13 +66,16 @@ def test_inspect():
     assert verify(RUN)["ok"]
 
 
-def test_megatron_bridge(step, tmp_path):
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_megatron_bridge(is_nested, step, tmp_path):
+    model = {"rotary_base": 500.0, "transformer": CORE_CONFIG} if is_nested else CORE_CONFIG
     rewrite(step / "common.pt", lambda common: [common.pop("args"), common.pop("iteration")])
-    (step / "run_config.yaml").write_text(yaml.safe_dump({"model": CORE_CONFIG}))
+    (step / "run_config.yaml").write_text(yaml.safe_dump({"model": model}))
     progress = {"step": torch.tensor(3), "consumed_train_samples": torch.tensor(12)}
     torch.save(progress, step / "train_state.pt")
     assert_same_model(step.parent, tmp_path)
-    convert(step.parent, tmp_path / "out", format="megatron")
+    flags = convert(step.parent, tmp_path / "out", format="megatron")["megatron_flags"]
+    assert "--rotary-base 500 " in " ".join(flags)
     common = load(tmp_path / "out/iter_0000003/common.pt")
     assert (common["iteration"], common["args"].consumed_train_samples) == (3, 12)
     assert common["args"].num_layers == 4
@@ -125,12 +132,29 @@ def test_a_router_that_mixtral_lacks_is_refused(router):
 
 def test_a_given_config_must_agree_with_the_run(tmp_path):
     convert(RUN, model := tmp_path / "model", format="hf")
-    (model / "config.json").write_text(json.dumps(config_in(model) | {"vocab_size": 48}))
-    convert(RUN, tmp_path / "cut", format="hf", model=str(model))
-    assert len(read_weights(tmp_path / "cut")["lm_head.weight"]) == 48
-    (model / "config.json").write_text(json.dumps(config_in(model) | {"rope_theta": 1e4}))
-    with pytest.raises(UnsupportedError, match="rotary_base is 500 in the run and 10000"):
-        convert(RUN, tmp_path / "out", format="hf", model=str(model))
+    config = config_in(model)
+    for change, problem in (
+        ({"vocab_size": 48}, "would cut tokens off the run's 50"),
+        ({"rope_theta": 1e4}, "rotary_base is 500 in the run and 10000"),
+    ):
+        (model / "config.json").write_text(json.dumps(config | change))
+        with pytest.raises(UnsupportedError, match=problem):
+            convert(RUN, tmp_path / "out", format="hf", model=str(model))
+
+
+@pytest.mark.parametrize("stated", [None, 10, 100])
+def test_a_vocabulary_size_that_megatron_ignored_cuts_nothing(stated, step, tmp_path):
+    changes = {"vocab_size": stated, "tokenizer_type": "HuggingFaceTokenizer"}
+    rewrite(step / "common.pt", lambda common: vars(common["args"]).update(changes))
+    assert "before padding" in " ".join(convert(step, tmp_path / "out", format="hf")["left_out"])
+    assert config_in(tmp_path / "out")["vocab_size"] == 64
+
+
+def test_the_loss_scale_stays(step, tmp_path):
+    scaler = {"scale": torch.tensor([512.0]), "growth_tracker": 7, "hysteresis_tracker": 2}
+    rewrite(step / "common.pt", lambda common: common["optimizer"].update(grad_scaler=scaler))
+    convert(step, tmp_path / "out", format="megatron")
+    assert load(tmp_path / "out/iter_0000003/common.pt")["optimizer"]["grad_scaler"] == scaler
 
 
 def test_a_model_that_megatron_cannot_build_is_refused(tmp_path):
@@ -177,3 +201,55 @@ def test_from_and_to_a_blob_store(s3_url, tmp_path):
     for origin, name in ((RUN, "expected"), (f"{s3_url}/out", "found")):
         convert(origin, tmp_path / name, format="dcp")
     assert_same_bits(*(dcp_tensors(load_dcp(tmp_path / name)) for name in ("found", "expected")))
+
+
+OLD_NAMES = {
+    "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
+    "self_attention.linear_qkv.weight": "self_attention.query_key_value.weight",
+    "self_attention.linear_proj.weight": "self_attention.dense.weight",
+    "mlp.linear_fc1.layer_norm_weight": "post_attention_layernorm.weight",
+    "mlp.linear_fc1.weight": "mlp.dense_h_to_4h.weight",
+    "mlp.linear_fc2.weight": "mlp.dense_4h_to_h.weight",
+}
+
+
+def write_megatron_deepspeed(folder, saved, has_halves):
+    """The same model as a pipeline of numbered modules, on two tensor-parallel ranks."""
+    whole = {"1.word_embeddings.weight": saved["embedding.word_embeddings.weight"]}
+    for layer, (key, name) in product(range(4), OLD_NAMES.items()):
+        whole[f"{layer + 2}.{name}"] = saved[f"decoder.layers.{key}"][layer]
+    whole |= {"6.weight": saved["decoder.final_layernorm.weight"]}
+    whole |= {"7.lm_head.weight": saved["output_layer.weight"]}
+    info = {
+        "tp_replicated_parameter_patterns": [".*layernorm", r"6\.weight"],
+        "parameter_with_row_parallelism_patterns": [r".*dense(_4h_to_h)?\.weight"],
+        "parameter_with_2_sub_params_cat_dim_0": [".*h_to_4h"] * has_halves,
+    }
+    args = Namespace(
+        num_layers=4, hidden_size=16, ffn_hidden_size=24, num_attention_heads=4, vocab_size=50,
+        num_key_value_heads=2, max_position_embeddings=32, normalization="rmsnorm", swiglu=True,
+        layernorm_epsilon=1e-5, use_rotary_position_embeddings=True, rope_theta=500,
+        add_bias_linear=False, untie_embeddings_and_output_weights=True, num_experts=[1],
+        attention_dropout=0.0,
+    )  # fmt: skip
+
+    def share(name, tensor, rank):
+        if "h_to_4h" in name:
+            return torch.cat([half.chunk(2)[rank] for half in tensor.chunk(2)])
+        is_by_columns = name.endswith(("dense.weight", "4h_to_h.weight"))
+        return tensor if tensor.dim() == 1 else tensor.chunk(2, int(is_by_columns))[rank]
+
+    for rank in range(2):
+        shares = {name: share(name, tensor, rank).clone() for name, tensor in whole.items()}
+        state = {(n, s): t for n, t in shares.items() for s in ("fp32", "exp_avg", "exp_avg_sq")}
+        extras = {"args": args, "module": None, "universal_checkpoint_info": info}
+        write_zero(folder, state, [list(whole)], 3, 1, mp=(rank, 2), **extras)
+
+
+def test_megatron_deepspeed_goes_through_the_same_rules(tmp_path):
+    convert(RUN, tmp_path / "own", format="safetensors")
+    write_megatron_deepspeed(tmp_path / "tag", read_weights(tmp_path / "own"), has_halves=True)
+    assert_same_model(tmp_path / "tag", tmp_path)
+    write_megatron_deepspeed(tmp_path / "bad", read_weights(tmp_path / "own"), has_halves=False)
+    with pytest.raises(UnsupportedError, match="two halves"):
+        convert(tmp_path / "bad", tmp_path / "out", format="hf")

@@ -45,7 +45,7 @@ async def download(model: str, patterns: Sequence[str]) -> Path:
         seconds = max(1, round(client.timeout))
         constants.HF_HUB_ETAG_TIMEOUT = constants.HF_HUB_DOWNLOAD_TIMEOUT = seconds
     folders = await map_bounded(
-        lambda file: asyncio.to_thread(_fetch, place._replace(path=file), failure),
+        lambda file: asyncio.to_thread(fetch_file, place._replace(path=file), failure),
         wanted,
         _FILES_AT_ONCE,
     )
@@ -69,7 +69,7 @@ def _cached(place: Place, patterns: Sequence[str]) -> Path | None:
     return None
 
 
-def _fetch(place: Place, failure: str) -> Path:
+def fetch_file(place: Place, failure: str) -> Path:
     """The library retries, and resumes a download that broke off."""
     try:
         path = hf_hub_download(place.name, place.path, revision=place.revision)

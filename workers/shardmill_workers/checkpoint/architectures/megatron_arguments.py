@@ -20,6 +20,7 @@ INEXPRESSIBLE: Arguments = {
             *("activation_func_clamp_value", "moe_mlp_glu_interleave_size", "moe_latent_size"),
             *("experimental_attention_variant", "hybrid_layer_pattern", "hybrid_override_pattern"),
             *("heterogeneous_layers_config_path", "mrope_section"),
+            "moe_shared_expert_glu_interleave_size",
         ),
         None,
     ),
@@ -61,8 +62,19 @@ DEFAULTS: Arguments = {
     "mscale": 1.0,
     "mscale_all_dim": 0.0,
     **INEXPRESSIBLE,
+    **dict.fromkeys(("yarn_original_max_position_embeddings", "yarn_beta_fast", "yarn_beta_slow")),
+    "yarn_correction_range_round_to_int": None,
+    **dict.fromkeys(("mup_base_hidden_size", "mup_base_head_dim", "moe_expert_capacity_factor")),
+    **dict.fromkeys(("mup_embedding_mult", "mup_output_mult", "mup_attn_scale_power"), 1.0),
+    **dict.fromkeys(("attention_dropout", "hidden_dropout"), 0.1),
+    "moe_router_load_balancing_type": "aux_loss",
+    "moe_aux_loss_coeff": 0.0,
+    "moe_router_bias_update_rate": 1e-3,
+    **dict.fromkeys(("decoupled_lr", "decoupled_min_lr")),
+    "apply_wd_to_qk_layernorm": False,
+    "optimizer": "adam",
 }
-"""All that describes a model, in the order of its flags."""
+"""What describes a model and its optimizer's groups, in the order of its flags."""
 
 _LATENT_SIZES = ("kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")
 _OTHER_NAMES = {
@@ -72,9 +84,12 @@ _OTHER_NAMES = {
     "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
     "rope_scaling": "use_rope_scaling",
     "rope_theta": "rotary_base",
+    "moe_router_topk_limited_devices": "moe_router_group_topk",
     "num_key_value_heads": "num_query_groups",
 }
 """Those of newer releases, of Megatron-core's configs and of Megatron-DeepSpeed."""
+_IN_ONE_WORD = ("window_size", "moe_layer_freq", "no_rope_freq", "window_attn_skip_freq")
+_WHOLE_NUMBERS = ("rotary_base", "rotary_seq_len_interpolation_factor")
 _SWITCHES_OFF = {
     "add_bias_linear": "--disable-bias-linear",
     "bias_gelu_fusion": "--no-bias-gelu-fusion",
@@ -132,9 +147,12 @@ def flag_of(key: str, value: Any) -> list[str]:
     if isinstance(value, bool):
         return [flag if value else _SWITCHES_OFF.get(key, f"--no-{flag[2:]}")]
     if isinstance(value, list | tuple):
+        if key not in _IN_ONE_WORD:
+            return [flag, *map(str, value)]
         items = ",".join(map(str, value))
         return [flag, items if key == "window_size" else f"[{items}]"]
-    return [flag, str(value)]
+    is_count = key in _WHOLE_NUMBERS and isinstance(value, float) and value.is_integer()
+    return [flag, str(int(value) if is_count else value)]
 
 
 def model_flags(arguments: Arguments) -> list[str]:

@@ -45,7 +45,10 @@ _LATENT = {
     "qk_pos_emb_head_dim": "qk_rope_head_dim",
     "v_head_dim": "v_head_dim",
 }
-_FREE_TO_DIFFER = ("vocab_size", "max_position_embeddings", "bias_gelu_fusion")
+_FREE_TO_DIFFER = (
+    *("vocab_size", "max_position_embeddings", "bias_gelu_fusion"),
+    *("attention_dropout", "hidden_dropout"),
+)
 """Megatron pads the first, ignores the second under RoPE, and picks GELU's kernel by the third."""
 
 
@@ -169,9 +172,9 @@ def config_of(a: Arguments) -> Config:
         is_tanh = a["bias_gelu_fusion"] or a["openai_gelu"]
         names = ("n_layer", "n_embd", "n_inner", "n_head", "n_positions")
         config |= {name: a[key] for name, key in zip(names, _SIZES, strict=True)}
-        config |= dict.fromkeys(("resid_pdrop", "embd_pdrop"), a.get("hidden_dropout", 0.0))
+        config |= dict.fromkeys(("resid_pdrop", "embd_pdrop"), a["hidden_dropout"])
         return config | {
-            "attn_pdrop": a.get("attention_dropout", 0.0),
+            "attn_pdrop": a["attention_dropout"],
             "layer_norm_epsilon": a["norm_epsilon"],
             "activation_function": "gelu_new" if is_tanh else "gelu",
         }
@@ -180,7 +183,7 @@ def config_of(a: Arguments) -> Config:
     config |= {
         "hidden_act": "silu",
         "rms_norm_eps": a["norm_epsilon"],
-        "attention_dropout": a.get("attention_dropout", 0.0),
+        "attention_dropout": a["attention_dropout"],
         "num_key_value_heads": a["num_query_groups"],
         # Before version 5, transformers would silently miss `rope_parameters`. All read these.
         "rope_theta": theta,
@@ -272,6 +275,7 @@ def arguments_of(model: Model) -> Arguments:
         }
         _refuse_config(model, odd)
         found["norm_epsilon"] = get("layer_norm_epsilon", 1e-5)
+        found |= {"attention_dropout": get("attn_pdrop"), "hidden_dropout": get("resid_pdrop")}
         return normalized(found | {"bias_gelu_fusion": activation != "gelu"})
     is_latent = family is families.DEEPSEEK_V3
     odd = {
@@ -286,6 +290,8 @@ def arguments_of(model: Model) -> Arguments:
         "normalization": "RMSNorm",
         "norm_epsilon": get("rms_norm_eps", 1e-6),
         "swiglu": True,
+        "attention_dropout": get("attention_dropout", 0.0),
+        "hidden_dropout": 0.0,
         "add_bias_linear": bool(sizes["mlp_bias"]),
         "add_qkv_bias": family is families.QWEN2,
         "qk_layernorm": is_latent or family in (families.QWEN3, families.QWEN3_MOE),
@@ -315,18 +321,36 @@ def _require_agreement(own: Config, given: Config) -> None:
         raise UnsupportedError(f"the config is of another model: {name_some(differing)}")
 
 
+def _vocabulary(a: Arguments, rows: int, given: Config | None) -> int | None:
+    """None if unknown. With a real tokenizer, Megatron saves a --vocab-size that it ignored."""
+    unit = a.get("make_vocab_size_divisible_by", 128) * a.get("tensor_model_parallel_size", 1)
+    stated, wanted = a["vocab_size"], (given or {}).get("vocab_size")
+    known = stated if stated and 0 <= rows - stated < unit else None
+    if type(wanted) is not int:
+        return known
+    if wanted < (known or rows - unit + 1):
+        raise UnsupportedError(
+            f"the config's vocabulary of {wanted} would cut tokens off the run's {known or rows}; "
+            "give --model the config and tokenizer that the run had"
+        )
+    return min(wanted, rows) if wanted == stated else wanted
+
+
 def describe(state: TrainingState) -> tuple[TrainingState, Config | None]:
     """`state` has each layer's tensors apart. A config that it has must agree with the run."""
-    if not state.arguments:
+    held = {parameter.name: parameter for parameter in state.parameters}
+    if not state.arguments or _EMBEDDING not in held:
         return state, state.config
-    a, held = normalized(state.arguments), {p.name: p for p in state.parameters}
+    a, rows = normalized(state.arguments), held[_EMBEDDING].shape[0]
     left_out, added = list(state.left_out), []
-    if not a["vocab_size"] and _EMBEDDING in held:
-        a["vocab_size"] = held[_EMBEDDING].shape[0]
-        left_out += [] if state.config else ["the vocabulary's size before padding (give --model)"]
-    config = config_of(a)
+    if (vocabulary := _vocabulary(a, rows, state.config)) is None:
+        left_out.append("the vocabulary's size before padding (give --model)")
+    config = config_of(a | {"vocab_size": vocabulary or rows})
     if state.config:
         _require_agreement(config, state.config)
+        config = state.config | {"vocab_size": config["vocab_size"]}
+    if a["num_experts"] and a["moe_expert_capacity_factor"]:
+        left_out.append("the dropping of tokens past an expert's capacity")
     if a["multi_latent_attention"]:
         if a["norm_epsilon"] != _LATENT_EPSILON:
             left_out.append(f"the latent norms' epsilon (transformers takes {_LATENT_EPSILON})")
@@ -335,4 +359,4 @@ def describe(state: TrainingState) -> tuple[TrainingState, Config | None]:
                 zeros = Tensor(FLOAT32, (a["num_experts"],), Zeros(4 * a["num_experts"]))
                 added.append(Parameter(bias, {WEIGHT: zeros}, role="buffer"))
     state = replace(state, parameters=[*state.parameters, *added], left_out=left_out)
-    return state, state.config or config
+    return state, config

@@ -22,10 +22,10 @@ HEAD_DIFFERS = (
     "give --model a config with tie_word_embeddings false"
 )
 _DERIVED = re.compile(
-    r"(inv_freq|freqs_cis|\.attn\.(masked_)?bias|_extra_state|tokens_per_expert)$"
+    r"(inv_freq|freqs_cis|\.attn\.(masked_)?bias|_extra_state|tokens_per_expert)$|^mtp\."
 )
 """What a model computes for itself, or keeps only while it trains."""
-_LAYER = re.compile(r"model\.layers\.(\d+)\.|mtp\.")
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
 
 def _split(parameter: Parameter, pairing: Pairing, model: Model) -> Iterator[Parameter]:
@@ -64,9 +64,7 @@ def _joined(parameters: Mapping[str, Parameter], pairing: Pairing, model: Model)
 def _is_unused(name: str, model: Model) -> bool:
     """DeepSeek's layers for multi-token prediction are no part of transformers' model."""
     match = _LAYER.match(name) if model.family is DEEPSEEK_V3 else None
-    is_extra_layer = (
-        match is not None and int(match[1] or model.sizes["layers"]) >= model.sizes["layers"]
-    )
+    is_extra_layer = match is not None and int(match[1]) >= model.sizes["layers"]
     return is_extra_layer or _DERIVED.search(name) is not None
 
 

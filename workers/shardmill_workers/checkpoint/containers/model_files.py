@@ -102,7 +102,7 @@ async def _from_hub(model: str) -> dict[str, bytes]:
         entries = await HubClient().tree(place, failure, recursive=True)
         paths = [entry["path"] for entry in entries if entry["type"] == "file"]
     for path in filter(_is_part_of_repository, paths):
-        await asyncio.to_thread(hub_download._fetch, place._replace(path=path), failure)
+        await asyncio.to_thread(hub_download.fetch_file, place._replace(path=path), failure)
     cached = (str(path.relative_to(folder)) for path in sorted(folder.rglob("*")) if path.is_file())
     return {
         path: Path(folder, path).read_bytes() for path in filter(_is_part_of_repository, cached)

@@ -147,6 +147,18 @@ def _unmerged(checkpoint: Checkpoint) -> TrainingState:
     return TrainingState(list(parameters.values()), dict(first.aliases), first.optimizer.settings)
 
 
+def _require_halves(state: TrainingState, checkpoint: Checkpoint) -> None:
+    """Under SwiGLU each slice has a share of the gate and one of the up projection."""
+    arguments = checkpoint.metadata.get("args")
+    if checkpoint.tp > 1 and isinstance(arguments, Instance) and arguments.attributes.get("swiglu"):
+        gated = (p for p in state.parameters if ".dense_h_to_4h." in p.name)
+        if whole := [p.name for p in gated if not any("sub_params" in key for key in p.hints)]:
+            raise UnsupportedError(
+                f"the run has --swiglu, but no pattern says that {name_some(whole)} have two "
+                "halves; give --tp-patterns parameter_with_2_sub_params_cat_dim_0"
+            )
+
+
 async def training_state(
     checkpoint: Checkpoint, patterns: dict[str, Any] | None, is_wanted_whole: bool
 ) -> TrainingState:
@@ -157,6 +169,7 @@ async def training_state(
     else:
         try:
             state = await _merge(checkpoint, patterns)
+            _require_halves(state, checkpoint)
         except UnsupportedError as error:
             state = replace(_unmerged(checkpoint), no_tensors=str(error))
     samples = checkpoint.metadata.get("global_samples")

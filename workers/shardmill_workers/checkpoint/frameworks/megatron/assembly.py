@@ -54,7 +54,7 @@ def states_by_key(slots: Iterable[Slot]) -> dict[str, States]:
     return {key: {s: restacked(own) for s, own in found[key].items()} for key in found}
 
 
-def distinct_groups(trees: Any) -> list[dict[str, Any]]:
+def note_settings(run: Run, trees: Any) -> None:
     """Ranks repeat the groups, and experts have twins of them. An empty one counts no steps."""
     found: dict[str, dict[str, Any]] = {}
     for group in (group for groups in values_of(trees, "param_groups") for group in groups):
@@ -62,7 +62,7 @@ def distinct_groups(trees: Any) -> list[dict[str, Any]]:
         own["is_expert_parallel"] = False
         identity = repr(sorted((k, v) for k, v in own.items() if k != STEP))
         found[identity] = own | found.get(identity, {})
-    return list(found.values())
+    run.groups, run.scaler = list(found.values()), next(values_of(trees, "grad_scaler"), None)
 
 
 def _groups_of(key: str, weight: Tensor, run: Run) -> list[int]:
@@ -122,6 +122,8 @@ def training_state(
     )
     if "opt_param_scheduler" in run.common:
         state.left_out.append(SCHEDULE)
+    if state.arguments is None:
+        state.warnings.append("it has no settings of its model, to check a --model against")
     if is_unsure:
         state.warnings.append(
             "the run has groups of settings whose members Megatron does not save; outside "

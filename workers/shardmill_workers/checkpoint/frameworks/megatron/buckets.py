@@ -28,6 +28,7 @@ class Bucket:
     """Of the model's weights."""
     likely: Sequence[int]
     """Where slices probably start. These are read in one go."""
+    rank: int = 0
     is_joined: bool = False
     """Whether it is several buckets, end to end."""
     samples: dict[int, bytes] = field(default_factory=dict)
@@ -96,13 +97,23 @@ def _starts(bucket: Bucket, origin: int, end: int, last: Sequence[Slot]) -> Iter
 async def find_places(
     slots: Sequence[Slot], buckets: Sequence[Bucket], is_fused: bool
 ) -> dict[Slot, Place]:
-    """`buckets` are those of tensor-parallel rank 0, in their order."""
+    """`buckets` are those of tensor-parallel rank 0, and each pipeline rank's are in order.
+
+    A virtual stage without experts has no buffer for them, so the ranks' turns are not known.
+    """
     contents = [
         s.shares[0].flat_slice(0, (min(_SAMPLE, s.shares[0].numel),)).content for s in slots
     ]
     search = _Search(slots, await peek(contents, 8 * _SAMPLE), is_fused)
-    for number, bucket in enumerate(buckets):
-        await bucket.read(bucket.likely)
+    for bucket in buckets:
+        await bucket.read([0, *bucket.likely])
+    pending = dict(enumerate(buckets))
+    while pending:
+        heads = sorted({b.rank: n for n, b in reversed(pending.items())}.values())
+        fitting = (
+            n for n in heads if search.match(pending[n], 0, search.candidates(pending[n].dtype))
+        )
+        bucket = pending.pop(number := next(fitting, heads[0]))
         origin = end = 0
         while candidates := search.candidates(bucket.dtype):
             for start in _starts(bucket, origin, end, candidates[-1:]):

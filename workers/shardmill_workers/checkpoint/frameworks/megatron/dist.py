@@ -16,7 +16,7 @@ from shardmill_workers.checkpoint.containers.folder import Folder, MissingFilesE
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.megatron.assembly import (
     States,
-    distinct_groups,
+    note_settings,
     proven,
     states_by_key,
 )
@@ -111,7 +111,8 @@ class Dist:
     async def _place(self, slots: list[Slot], keys: dict[Any, dict[str, str]], ep: int) -> None:
         """`keys` are one optimizer's, by (group, buffer, type, bucket) and state."""
         tp, pp = len(slots[0].shares), self.run.size("pipeline_model")
-        if (groups := len({group for group, *_ in keys})) != tp * ep * pp:
+        # A pipeline stage may have no experts.
+        if (groups := len({group for group, *_ in keys})) % (tp * ep) or groups > tp * ep * pp:
             raise UnsupportedError(
                 f"the optimizer's buckets are of {groups} ranks, but the run's settings of "
                 f"{tp * ep * pp}"
@@ -126,7 +127,7 @@ class Dist:
             starts = [box.offsets[0] for box in self._dcp.items[keys[at][MASTER]].boxes()]
             aligned = [start for start in starts if start % 64 == 0]
             buckets.append(
-                Bucket(self._dcp.sparse_vector(keys[at][MASTER]), DTYPES[at[2]], aligned)
+                Bucket(self._dcp.sparse_vector(keys[at][MASTER]), DTYPES[at[2]], aligned, at[0])
             )
         is_fused = self.run.saved.get("transformer_impl") != "local"
         places = {
@@ -164,7 +165,7 @@ class Dist:
         settings = await self._dcp.load(key for key in keys if ".optimizer/shard_" in key)
         common = self.run.common
         trees = [common.get("optimizer"), common.get("optimizer_states"), *settings.values()]
-        self.run.groups = distinct_groups(trees)
+        note_settings(self.run, trees)
         found = self._named_states() or await self._bucket_states()
         if keys and not (found and self.run.groups):
             raise UnsupportedError(f"the optimizer's layout is not known: it has {keys[0]:.200}")

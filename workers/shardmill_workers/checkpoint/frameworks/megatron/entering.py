@@ -90,11 +90,6 @@ def as_megatron(state: TrainingState, warnings: list[str]) -> tuple[TrainingStat
     if any(len(parameter.states) > 1 for parameter in state.parameters) and state.groups:
         state = _as_trained(state, warnings)
         groups = _groups(state, warnings)
-        if state.samples is None:
-            warnings.append(
-                "the source does not say how many samples it consumed, so Megatron's data and "
-                "schedule start from the first"
-            )
     else:
         weights = [replace(p, states={WEIGHT: p.weight}, role="trained") for p in state.parameters]
         state = replace(state, parameters=weights, groups=[], step=None, samples=None)
@@ -104,6 +99,6 @@ def as_megatron(state: TrainingState, warnings: list[str]) -> tuple[TrainingStat
     computed_in = {p.model_dtype or p.weight.dtype for p in parameters if len(p.shape) > 1}
     names = {dtype.name for dtype in computed_in}
     arguments |= {"bf16": "bfloat16" in names, "fp16": "float16" in names}
-    arguments |= {"consumed_train_samples": state.samples or 0}
+    arguments |= {"consumed_train_samples": state.samples}
     state = replace(state, parameters=parameters, left_out=left_out)
     return state, Run({"iteration": state.step or 0}, arguments, groups)

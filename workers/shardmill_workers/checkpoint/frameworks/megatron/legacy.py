@@ -14,7 +14,7 @@ from shardmill_workers.checkpoint.containers.folder import Folder, MissingFilesE
 from shardmill_workers.checkpoint.containers.torch_file import Reader, TorchFile
 from shardmill_workers.checkpoint.frameworks.megatron.assembly import (
     States,
-    distinct_groups,
+    note_settings,
     states_by_key,
 )
 from shardmill_workers.checkpoint.frameworks.megatron.buckets import (
@@ -155,7 +155,8 @@ class Legacy:
     def _place_plain(self, pp: int, ep: int, chain: int) -> None:
         """Its states go by position: group by group, and in each in the order of registration."""
         files = [self.files[Rank(tp, pp, ep)] for tp in range(self._tp)]
-        trees = [f.tree["optimizer"][chain] if self._ep > 1 else f.tree["optimizer"] for f in files]
+        chains = [file.tree["optimizer"] for file in files]
+        trees = [own[chain] if isinstance(own, list) else own for own in chains]
         held = self._chain(pp, ep, range(len(self._stages)), chain)
         (groups,) = values_of(trees[0], "param_groups")
         for number, group in enumerate(groups):
@@ -182,13 +183,14 @@ class Legacy:
         trees = [file.tree[chain] if isinstance(file.tree, list) else file.tree for file in files]
         if not all(tree.get("buckets_coalesced") for tree in trees):
             raise UnsupportedError(f"{files[0].location} is in a layout that is not known")
-        for stage in reversed(range(len(self._stages))):
-            (dtypes,) = trees[0][stage]
+        stages = (range(stage, stage + 1) for stage in range(len(self._stages)))
+        held = filter(None, (self._chain(pp, ep, stage, chain) for stage in stages))
+        for buffer, slots in reversed(list(enumerate(held))):
+            (dtypes,) = trees[0][buffer]
             flats = [
-                {s: t for s, v in tree[stage][dtypes].items() if (t := file.tensor(v))}
+                {s: t for s, v in tree[buffer][dtypes].items() if (t := file.tensor(v))}
                 for file, tree in zip(files, trees, strict=True)
             ]
-            slots = self._chain(pp, ep, range(stage, stage + 1), chain)
             likely = list(accumulate((s.shares[0].numel for s in reversed(slots)), initial=0))
             bucket = Bucket(flats[0][MASTER], DTYPES[dtypes[0].name], likely, is_joined=True)
             is_fused = self.run.saved.get("transformer_impl") != "local"
@@ -197,7 +199,7 @@ class Legacy:
 
     async def states(self, reader: Reader) -> dict[str, States]:
         """Raises `UnsupportedError` if only the weights can be had."""
-        self.run.groups = distinct_groups([f.tree.get("optimizer") for f in self.files.values()])
+        note_settings(self.run, [file.tree.get("optimizer") for file in self.files.values()])
         if not self.run.groups:
             return {}
         flat = {}
@@ -207,6 +209,8 @@ class Legacy:
         # Backwards, so that a tied embedding keeps the states of the first stage.
         for pp, ep in product(reversed(range(self._pp)), range(self._ep)):
             for chain in range(ep > 0, 1 + (self._ep > 1)):
+                if not self._chain(pp, ep, range(len(self._stages)), chain):
+                    continue
                 if flat:
                     files = [flat[Rank(tp, pp, ep)] for tp in range(self._tp)]
                     await self._place_flat(pp, ep, chain, files)

@@ -33,6 +33,8 @@ class Run:
     """Its arguments, or its model's config."""
     groups: list[dict[str, Any]] = field(default_factory=list)
     """The optimizer's settings, as Megatron has them."""
+    scaler: Any = None
+    """fp16's loss scale, as it was pickled."""
     dcp: Dcp | None = None
 
     def __post_init__(self) -> None:
@@ -84,6 +86,8 @@ async def _read_yaml(file: FileInfo, section: str) -> dict[str, Any]:
             found = yaml.safe_load(text)[section]
         except yaml.YAMLError as error:
             raise ValueError(error) from None
+        if isinstance(inner := found.get("transformer"), dict):  # Megatron-Bridge's newer configs
+            found = inner | {key: value for key, value in found.items() if value is not None}
         return {
             key: float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
             for key, value in found.items()
@@ -103,4 +107,6 @@ async def read_run(folder: Folder, common: dict[str, Any], reader: Reader) -> Ru
         progress = (await reader.open(folder.files[BRIDGE_STATE], scalars=True)).tree
         common = {"iteration": as_number(progress["step"]), **common}
         saved["consumed_train_samples"] = as_number(progress["consumed_train_samples"])
+    if "global_step" in common:  # NeMo's
+        common = {"iteration": common["global_step"], **common}
     return Run(common, saved)

@@ -30,7 +30,7 @@ from shardmill_workers.checkpoint.frameworks.megatron.slots import EXPERTS
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.state import STEP, WEIGHT, Parameter, TrainingState
 from shardmill_workers.checkpoint.tensor.pickled import as_number
-from shardmill_workers.errors import UnsupportedError
+from shardmill_workers.errors import UnsupportedError, name_some
 from shardmill_workers.formats.inert import Instance, new_object
 from shardmill_workers.transfer.content import Constant
 from shardmill_workers.transfer.outputs import Output
@@ -44,6 +44,15 @@ _BACKEND = {
     "common_backend": "torch",
     "common_backend_version": 1,
 }
+_WITHOUT_FLAGS = {
+    "low_freq_factor": 1,
+    "high_freq_factor": 4,
+    "old_context_len": 8192,
+    "original_max_position_embeddings": 4096,
+    "beta_fast": 32,
+    "beta_slow": 1,
+}
+"""RoPE's settings that only Megatron-Bridge and NeMo can change."""
 _NOTHING: Any = [None]
 
 
@@ -97,7 +106,9 @@ def _with_rates(run: Run, request: ConvertRequest, step: Any) -> list[dict[str, 
     return sorted(groups, key=lambda group: group.get("max_lr") != given.get("max_lr", usual))
 
 
-def _optimizer(groups: list[dict[str, Any]], ep: int, state: TrainingState) -> dict[Any, Any]:
+def _optimizer(
+    groups: list[dict[str, Any]], run: Run, state: TrainingState, are_experts_apart: bool
+) -> dict[Any, Any]:
     """The plain optimizer takes no group that it has no parameters for."""
     has_biases = any(EXPERTS in p.name and p.name.endswith("bias") for p in state.parameters)
     usual = [group for group in groups if group.get("max_lr") == groups[0].get("max_lr")]
@@ -107,13 +118,14 @@ def _optimizer(groups: list[dict[str, Any]], ep: int, state: TrainingState) -> d
         chosen = of_experts if is_expert else groups
         own = {"param_groups": [group | {"is_expert_parallel": is_expert} for group in chosen]}
         # The plain optimizer looks at the top, and the distributed one below.
-        return own | {"optimizer": own.copy(), "param_state_sharding_type": _LAYOUT}
+        scaler = {"grad_scaler": run.scaler} if run.scaler else {}
+        return own | scaler | {"optimizer": own.copy(), "param_state_sharding_type": _LAYOUT}
 
-    return of(False) if ep == 1 else {0: of(False), 1: of(True)}
+    return {0: of(False), 1: of(True)} if are_experts_apart else of(False)
 
 
 def _training(
-    run: Run, request: ConvertRequest, state: TrainingState, ep: int
+    run: Run, request: ConvertRequest, state: TrainingState, are_experts_apart: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """What the common state has of the optimizer, and the arguments that go with that."""
     groups = _with_rates(run, request, as_number(state.optimizer_step))
@@ -123,7 +135,8 @@ def _training(
     rates = {"max_lr": first["max_lr"], "min_lr": first.get("min_lr", 0.0)}
     constant = {"lr_warmup_steps": 0, "lr_decay_steps": max(samples, 1), "num_steps": samples}
     schedule = run.common.get("opt_param_scheduler") or constant | {"lr_decay_style": "constant"}
-    common = {"optimizer": _optimizer(groups, ep, state), "opt_param_scheduler": schedule | rates}
+    optimizer = _optimizer(groups, run, state, are_experts_apart)
+    common = {"optimizer": optimizer, "opt_param_scheduler": schedule | rates}
     settings = {"lr": rates["max_lr"], "min_lr": rates["min_lr"]}
     if "betas" in first:
         betas = dict(zip(("adam_beta1", "adam_beta2"), first["betas"], strict=True))
@@ -132,11 +145,16 @@ def _training(
     return common, settings | {"weight_decay": decay}
 
 
-def _expert_size(run: Run, request: ConvertRequest) -> int:
-    ep, experts = request.ep or run.size("expert_model"), run.arguments["num_experts"] or 1
-    if experts % ep and run.arguments["num_layers"]:
-        raise UnsupportedError(f"--ep {ep} does not divide the model's {experts} expert(s)")
-    return ep
+def _expert_sizes(run: Run, request: ConvertRequest) -> dict[str, Any]:
+    """The arguments, if any, with which the experts get an optimizer of their own."""
+    ep, experts = request.ep or run.size("expert_model"), run.arguments["num_experts"]
+    if (experts or 1) % ep and run.arguments["num_layers"]:
+        raise UnsupportedError(f"--ep {ep} does not divide the model's {experts or 1} expert(s)")
+    if ep > 1:
+        return {"expert_model_parallel_size": ep}
+    sizes = {"tensor_model": run.size("tensor_model"), "expert_tensor": run.expert_tensor_size}
+    is_apart = experts and request.ep is None and len(set(sizes.values())) > 1
+    return {f"{kind}_parallel_size": size for kind, size in sizes.items() if is_apart}
 
 
 def _namespace(run: Run, changes: dict[str, Any]) -> Instance:
@@ -149,24 +167,24 @@ def _loadable(arguments: dict[str, Any]) -> dict[str, Any]:
     """Without the nested settings of a YAML file, and with what the loader compares."""
     own = {key: value for key, value in arguments.items() if not isinstance(value, dict)}
     return own | {
+        "consumed_train_samples": own.get("consumed_train_samples") or 0,
+        "make_vocab_size_divisible_by": own.get("make_vocab_size_divisible_by", 128),
+        "tokenizer_type": "GPT2BPETokenizer",  # compared only in a run with --vocab-file
         "layernorm_epsilon": arguments["norm_epsilon"],
         "add_position_embedding": True,
         "data_parallel_random_init": False,
     }
 
 
-async def write_megatron(source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
-    state, run, warnings = source.state, source.state.native, list[str]()
-    is_own = isinstance(run, Run)
-    if not is_own:
-        state, run = as_megatron(state, warnings)
-    ep, has_optimizer = _expert_size(run, request), bool(state.groups)
+def _common_state(
+    run: Run, request: ConvertRequest, state: TrainingState
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """And the arguments that the new run needs beside the model's."""
+    flops = "num_floating_point_operations_so_far"
     common: dict[str, Any] = {
         "checkpoint_version": 3.0,
         "iteration": state.step or 0,
-        "num_floating_point_operations_so_far": run.common.get(
-            "num_floating_point_operations_so_far", 0
-        ),
+        flops: run.common.get(flops, 0),
         "content_metadata": {
             "singleton_local_shards": False,
             **run.common.get("content_metadata", {}),
@@ -174,37 +192,57 @@ async def write_megatron(source: Source, request: ConvertRequest, reader: Reader
             "chained_optim_avoid_prefix": True,
         },
     }
-    settings: dict[str, Any] = {"expert_model_parallel_size": ep} if ep > 1 else {}
-    if has_optimizer:
-        training, rates = _training(run, request, state, ep)
+    settings = _expert_sizes(run, request)
+    if state.groups:
+        training, rates = _training(run, request, state, bool(settings))
         common, settings = common | training, settings | rates
-    changes = {"no_save_rng": True, "no_save_optim": not has_optimizer, "ckpt_format": "torch_dist"}
-    common["args"] = _namespace(run, {"expert_model_parallel_size": ep, **settings, **changes})
+    changes = {"no_save_rng": True, "no_save_optim": not state.groups, "ckpt_format": "torch_dist"}
+    common["args"] = _namespace(run, {"expert_model_parallel_size": 1, **settings, **changes})
+    settings |= {kind: True for kind in ("bf16", "fp16") if run.saved.get(kind)}
+    keeps_schedule = "opt_param_scheduler" in run.common and request.lr is request.min_lr is None
+    if state.groups and not keeps_schedule:
+        settings["override_opt_param_scheduler"] = True
+    return common, settings
 
+
+def _warnings(run: Run, state: TrainingState) -> Iterator[str]:
+    if state.groups and run.saved.get("consumed_train_samples") is None:
+        yield (
+            "the source does not say how many samples it consumed, so Megatron's schedule "
+            "starts anew and it skips step x batch samples; that needs --train-iters"
+        )
+    if odd := [key for key, usual in _WITHOUT_FLAGS.items() if run.saved.get(key, usual) != usual]:
+        yield f"Megatron-LM has no flags for the run's {name_some(odd)}; keep the run's own config"
+
+
+async def write_megatron(source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
+    state, run, warnings = source.state, source.state.native, list[str]()
+    if not isinstance(run, Run):
+        state, run = as_megatron(state, warnings)
+    if any(".mtp_model_layer." in parameter.name for parameter in state.parameters):
+        raise UnsupportedError(
+            "torch_dist has other names for this format's layers of multi-token prediction; "
+            "load it in Megatron and save it with --ckpt-format torch_dist"
+        )
+    common, settings = _common_state(run, request, state)
     await _add_tensors(writer := DcpWriter(), state, run)
     writer.add((COMMON_KEY,), [common])
     files = writer.finish(with_paths=False)
     files.outputs.append(Output(COMMON_FILE, torch_file(common)))
     files.outputs.append(Output(BACKEND_FILE, [Constant(json.dumps(_BACKEND).encode())]))
-    for name, content in (
-        source.model_files.contents(reader) if source.model_files else {}
-    ).items():
+    model_files = source.model_files.contents(reader) if source.model_files else {}
+    for name, content in model_files.items():
         files.add_side_file(f"{MODEL_FOLDER}/{name}", content)
-    is_release = not has_optimizer and not state.step
+    is_release = not state.groups and not state.step
     files.move_into("release" if is_release else f"iter_{state.step or 0:07}")
     files.add_marker(_ITERATION_FILE, b"release" if is_release else b"%d" % (state.step or 0))
     files.rivals.append("latest_train_state.pt")
 
-    settings |= {kind: True for kind in ("bf16", "fp16") if run.saved.get(kind)}
-    keeps_schedule = "opt_param_scheduler" in run.common and request.lr is request.min_lr is None
     settings |= {"finetune": True} if is_release else {}
-    settings |= (
-        {"override_opt_param_scheduler": True} if has_optimizer and not keeps_schedule else {}
-    )
+    settings |= {"ckpt_format": "torch_dist", "load": request.destination}
     flags = model_flags(run.arguments) if run.arguments["num_layers"] else []
     flags += [word for key, value in settings.items() for word in flag_of(key, value)]
-    flags += ["--ckpt-format", "torch_dist", "--load", request.destination]
-    files.result, files.warnings = {"megatron_flags": flags}, warnings
+    files.result, files.warnings = {"megatron_flags": flags}, [*warnings, *_warnings(run, state)]
     is_latent = has_latent_attention(parameter.name for parameter in state.parameters)
     state = state.renamed({p.name: spellings(p.name, is_latent)[0] for p in state.parameters})
     files.holds = replace(state, left_out=[item for item in state.left_out if item != SCHEDULE])
