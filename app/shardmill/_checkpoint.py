@@ -11,12 +11,16 @@ from shardmill._blocking import run_blocking
 from shardmill._jobs import Location, make_request
 from shardmill_workers import storage
 from shardmill_workers.checkpoint.architectures.megatron_names import by_layer
-from shardmill_workers.checkpoint.containers.folder import Folder, MissingFilesError
+from shardmill_workers.checkpoint.containers.folder import MissingFilesError
 from shardmill_workers.checkpoint.frameworks.deepspeed.tp_patterns import read_user_patterns
 from shardmill_workers.checkpoint.frameworks.interface import Wanted
 from shardmill_workers.checkpoint.jobs.locating import Found
-from shardmill_workers.checkpoint.jobs.opening import Opened, find_source, read_found
-from shardmill_workers.checkpoint.jobs.producing import _ENGINE_FOLDER, _refuse_unchosen_model
+from shardmill_workers.checkpoint.jobs.opening import (
+    Opened,
+    find_source,
+    read_found,
+    refuse_unchosen_engine,
+)
 from shardmill_workers.checkpoint.requests import CheckpointRequest
 from shardmill_workers.checkpoint.state import WEIGHT, Parameter, plain_settings
 from shardmill_workers.checkpoint.tensor import Tensor
@@ -24,7 +28,6 @@ from shardmill_workers.checkpoint.tensor.findings import explain_note
 from shardmill_workers.checkpoint.tensor.pickled import scalar_tensor
 from shardmill_workers.errors import StorageError, UnsupportedError
 from shardmill_workers.formats.dtypes import DTYPES
-from shardmill_workers.storage import locations
 from shardmill_workers.transfer.content import Constant
 from shardmill_workers.transfer.in_memory import MemoryReader
 
@@ -169,10 +172,7 @@ class Checkpoint(Tensors):
 
 async def _find(request: CheckpointRequest) -> Found:
     found = await find_source(request)
-    location = found.folder.location
-    if request.source != location and _ENGINE_FOLDER.fullmatch(found.folder.name):
-        home = await Folder.read(locations.parent(location))
-        _refuse_unchosen_model(request, home)  # type: ignore[arg-type]
+    await refuse_unchosen_engine(request, found.folder)
     return found
 
 

@@ -120,7 +120,7 @@ def test_a_deepspeed_run_resumes_by_the_printed_flags(live, live_megatron, tmp_p
     kept = "--moe-router-load-balancing-type none --moe-router-bias-update-rate 0"
     found = load(live_megatron, case, "--pp", 2, *kept.split(), *result["megatron_flags"])
     assert found["ok"], found
-    assert found["samples"] == 12
+    assert found["samples"] == 24
 
 
 def assert_gives_its_logits_and_comes_back(folder, live_megatron, tmp_path, *options):

@@ -30,9 +30,11 @@ from shardmill_workers.checkpoint.jobs.locating import (
 )
 from shardmill_workers.checkpoint.jobs.provenance import recorded_files
 from shardmill_workers.checkpoint.requests import CheckpointRequest
-from shardmill_workers.errors import DamagedFileError, NotReadyError, ShardmillError
+from shardmill_workers.errors import DamagedFileError, NotReadyError, ShardmillError, name_some
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.scope import is_allowed
+
+_ENGINE_FOLDER = re.compile(r"pytorch_model(_\d+)?")
 
 
 @dataclass
@@ -136,6 +138,18 @@ async def find_source(request: CheckpointRequest, *, whole_run: bool = False) ->
     if request.tag == NEWEST_COMPLETE and NEWEST_COMPLETE not in run.folders:
         return await _newest_complete(run, request.model_key, whole_run)
     return await locate(run, request.tag, request.model_key)
+
+
+async def refuse_unchosen_engine(request: CheckpointRequest, found: Folder) -> None:
+    """Accelerate's `latest` names whichever of its engines saved last."""
+    is_chosen = request.tag or request.model_key or request.source == found.location
+    if is_chosen or not _ENGINE_FOLDER.fullmatch(found.name):
+        return
+    home = await Folder.read(locations.parent(found.location))
+    if len(models := list(filter(_ENGINE_FOLDER.fullmatch, home.folders))) > 1:
+        raise ShardmillError(
+            f"{home.location} holds the models {name_some(models)}; choose one with --tag"
+        )
 
 
 async def find_original(location: str, copy: Folder) -> Found:

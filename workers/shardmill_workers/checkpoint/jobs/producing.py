@@ -1,7 +1,6 @@
 """From a source to the files of a format, for every job that needs them."""
 
 import json
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -19,13 +18,12 @@ from shardmill_workers.checkpoint.frameworks.huggingface.fitting import as_live_
 from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.checkpoint.jobs.bundles import complete_bundle
 from shardmill_workers.checkpoint.jobs.frameworks import writer_of
+from shardmill_workers.checkpoint.jobs.opening import refuse_unchosen_engine
 from shardmill_workers.checkpoint.jobs.provenance import is_first_layout, read_record
 from shardmill_workers.checkpoint.requests import WEIGHT_FORMATS, ConvertRequest
 from shardmill_workers.checkpoint.state import TrainingState
-from shardmill_workers.errors import ShardmillError, UnsupportedError, name_some
+from shardmill_workers.errors import UnsupportedError
 from shardmill_workers.storage.scope import is_allowed
-
-_ENGINE_FOLDER = re.compile(r"pytorch_model(_\d+)?")
 
 
 def wanted_for(request: ConvertRequest, patterns: dict[str, Any] | None) -> Wanted:
@@ -63,15 +61,6 @@ async def _as_live_model(source: Source, request: ConvertRequest) -> TrainingSta
     return await as_live_model(state) if source.facts["layout"] == "folder" else state
 
 
-def _refuse_unchosen_model(request: ConvertRequest, home: Folder) -> None:
-    """Accelerate's `latest` names whichever of its engines saved last."""
-    models = [name for name in home.folders if _ENGINE_FOLDER.fullmatch(name)]
-    if len(models) > 1 and not (request.tag or request.model_key):
-        raise ShardmillError(
-            f"{home.location} holds the models {name_some(models)}; choose one with --tag"
-        )
-
-
 def _require_masters(source: Source, request: ConvertRequest) -> None:
     dtype = request.weight_type
     if source.facts["layout"] == "weights" and (
@@ -91,8 +80,7 @@ async def _translated(source: Source, request: ConvertRequest) -> Source:
     if state.no_untrained and not request.trainable_only:
         raise UnsupportedError(state.no_untrained)
     _require_masters(source, request)
-    if request.source != source.folder.location and _ENGINE_FOLDER.fullmatch(source.folder.name):
-        _refuse_unchosen_model(request, await Folder.read(source.home))
+    await refuse_unchosen_engine(request, source.folder)
     if not _needs_model(source, request):
         return source
     source = await _with_model(source, request)

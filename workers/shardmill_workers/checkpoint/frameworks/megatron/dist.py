@@ -11,7 +11,7 @@ from shardmill_workers.checkpoint.architectures.megatron_names import (
     spellings,
     stacked_axes,
 )
-from shardmill_workers.checkpoint.containers.dcp import Dcp, read_dcp
+from shardmill_workers.checkpoint.containers.dcp import Dcp, is_dcp, read_dcp
 from shardmill_workers.checkpoint.containers.folder import Folder, MissingFilesError, read_json
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.megatron.assembly import (
@@ -172,16 +172,20 @@ class Dist:
         return found
 
 
+async def _require_backend(folder: Folder) -> None:
+    backend = (await read_json(*folder.require([BACKEND_FILE]))).get("sharded_backend")
+    if backend != "torch_dist":
+        raise UnsupportedError(
+            f"{folder.location} is in Megatron's format {backend!r:.40}; only torch_dist and "
+            "torch are read, so load it in Megatron and save it with --ckpt-format torch_dist"
+        )
+
+
 async def open_dist(folder: Folder, reader: Reader) -> Dist:
-    if BACKEND_FILE in folder.files:
-        backend = (await read_json(folder.files[BACKEND_FILE])).get("sharded_backend")
-        if backend != "torch_dist":
-            raise UnsupportedError(
-                f"{folder.location} is in Megatron's format {backend!r:.40}; only torch_dist and "
-                "torch are read, so load it in Megatron and save it with --ckpt-format torch_dist"
-            )
+    if not is_dcp(folder):
+        await _require_backend(folder)
     dcp = await read_dcp(folder, reader)
-    folder.require([BACKEND_FILE])
+    await _require_backend(folder)
     if COMMON_KEY in dcp.items:
         (common,) = (await dcp.load([COMMON_KEY]))[COMMON_KEY]
     elif COMMON_FILE in folder.files:
