@@ -65,7 +65,7 @@ def test_a_record_says_how_its_dataset_was_made_and_changes_no_fingerprint(mill)
     assert TokenLoader(prefix, 2, 1).state_dict() == state
 
 
-@pytest.mark.parametrize("maker", ["preprocess", "megatron"])
+@pytest.mark.parametrize("maker", ["preprocess", "megatron", "merge"])
 @pytest.mark.parametrize("suffix", ["", ".idx"])
 @pytest.mark.parametrize("pattern", ["parts/{}", "parts/{}/data"])
 def test_merge_with_the_prefix_forgotten_spares_the_last_part(mill, maker, suffix, pattern):
@@ -74,12 +74,31 @@ def test_merge_with_the_prefix_forgotten_spares_the_last_part(mill, maker, suffi
         prefix = mill.folder / pattern.format(name)
         if maker == "preprocess":
             parts.append(mill.run(mill.file([name]), destination=prefix)["prefix"])
+        elif maker == "merge":
+            raw = write_dataset(mill.folder / f"raw/{name}", [list(name.encode())])
+            parts.append(merge(prefix, raw)["prefix"])
         else:
             parts.append(write_dataset(prefix, [list(name.encode())]))
     before = folder_bytes(mill.folder / "parts")
     with pytest.raises(ShardmillError, match=f"{parts[-1]} .*is the output prefix missing"):
         merge(*(part + suffix for part in (parts[-1], *parts[:-1])), overwrite=True)
     assert folder_bytes(mill.folder / "parts") == before
+
+
+def test_a_merge_is_replaced_by_one_of_other_parts_unless_it_is_numbered_like_them(tmp_path):
+    a, b, c = (write_dataset(tmp_path / name, [list(name.encode())]) for name in ("a", "b", "c1"))
+    for name in ("all", "c2"):
+        merge(tmp_path / name, a)
+    assert read_texts(merge(tmp_path / "all", b, c, overwrite=True)["prefix"]) == ["b", "c1"]
+    with pytest.raises(ShardmillError, match="c2 looks like one more part"):
+        merge(tmp_path / "c2", b, c, overwrite=True)
+
+
+def test_a_merge_of_merges_replaces_its_earlier_output(tmp_path):
+    raw = [write_dataset(tmp_path / f"raw/{name}", [list(name.encode())]) for name in "abc"]
+    a, b, c = (merge(tmp_path / Path(one).name, one)["prefix"] for one in raw)
+    merge(tmp_path / "all", a, b)
+    assert read_texts(merge(tmp_path / "all", c, b, overwrite=True)["prefix"]) == ["c", "b"]
 
 
 def test_merge_spares_the_last_shard_of_a_dataset(mill):

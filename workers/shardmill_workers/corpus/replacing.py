@@ -56,15 +56,16 @@ async def _is_there(prefix: str) -> bool:
 async def refuse_last_part(prefix: str, has_suffix: bool, parts: Sequence[StoredDataset]) -> None:
     """`merge parts/*.idx --overwrite`, with the prefix forgotten, would replace the last part.
 
-    A dataset that no record calls a merge is taken for a part if it is named like the others,
-    unless it begins with one of them.
+    It is taken for a part if it is named like one of its kind, unless it was made from one of
+    the parts or begins with one.
     """
     record = await _record_of(prefix)
-    if not await _is_there(prefix) or (record and not has_suffix):
+    if not await _is_there(prefix):
         return
     if record and not {part.location for part in parts}.isdisjoint(record.sources):
         return
-    if has_suffix or any(_are_alike(prefix, part.location) for part in parts):
+    peers = [part for part in parts if not record or _may_be_peer(prefix, part)]
+    if has_suffix or any(_are_alike(prefix, part.location) for part in peers):
         with suppress(DamagedFileError, StorageError):
             earlier = await open_dataset(prefix)
             for part in parts:
@@ -76,11 +77,20 @@ async def refuse_last_part(prefix: str, has_suffix: bool, parts: Sequence[Stored
         )
 
 
+def _may_be_peer(merged: str, part: StoredDataset) -> bool:
+    """Of a recorded merge: another merge, or a dataset whose name differs only in a number."""
+    is_merge = part.provenance is not None and part.provenance.job == "merge"
+    return is_merge or _unnumbered(merged) == _unnumbered(part.location)
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub("[0-9]+", "", name)
+
+
 def _are_alike(first: str, second: str) -> bool:
     """Whether one glob is likely to have given both."""
-    pairs = zip(first.split("/"), second.split("/"), strict=False)
-    unlike = [(a, b) for a, b in pairs if re.sub("[0-9]+", "", a) != re.sub("[0-9]+", "", b)]
-    return first.count("/") == second.count("/") and len(unlike) <= 1
+    pairs = zip(_unnumbered(first).split("/"), _unnumbered(second).split("/"), strict=False)
+    return first.count("/") == second.count("/") and sum(a != b for a, b in pairs) <= 1
 
 
 async def _begins_with(whole: StoredDataset, part: StoredDataset, *, may_equal: bool) -> bool:
