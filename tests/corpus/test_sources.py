@@ -83,6 +83,25 @@ def test_held_out_files_among_unmarked_ones_need_a_choice(mill):
     assert mill.texts(folder / "val*") == ["val.jsonl"]
 
 
+@pytest.mark.parametrize("held", ["test", "valid"])
+@pytest.mark.parametrize(
+    ("name", "pattern"), [("{}.jsonl", "*"), ("{}/0.jsonl", "*"), ("{}/0.jsonl", "*/*")]
+)
+def test_splits_that_a_shell_has_expanded_need_a_choice(mill, held, name, pattern):
+    names = sorted(map(name.format, ("train", held)))
+    sources = sorted(folder_of(mill, names).glob(pattern))
+    with pytest.raises(ShardmillError, match=f"training data: .*/{held}.*--split all"):
+        mill.run(*sources)
+    assert mill.texts(*sources, split="all") == names
+
+
+def test_splits_that_were_named_one_by_one_are_read(mill):
+    names = ["train.jsonl", "test.jsonl"]
+    folder = folder_of(mill, names)
+    result = mill.run(*(folder / name for name in names))
+    assert read_texts(result["prefix"]) == names and "test.jsonl" in str(result["warnings"])
+
+
 def test_a_title_with_the_word_test_is_no_split(mill):
     names = ["a-test-of-time.txt", "contest.txt", "mill.txt"]
     assert mill.texts(folder_of(mill, [*names, "loader.py"])) == names

@@ -58,7 +58,6 @@ class SourceFinder:
     async def find(self, sources: Sequence[str]) -> list[FileInfo]:
         found = await map_bounded(self._expand, sources, REQUESTS_AT_ONCE)
         files = [file for some in found for file in some]
-        given = set(sources)
         if self._split not in (None, splits.EVERY_SPLIT) and not self._used_split:
             raise ShardmillError(
                 f"no folder or glob among the sources has a split {self._split!r}; "
@@ -66,9 +65,8 @@ class SourceFinder:
             )
         if others := name_some(sorted(self._other_splits)):
             self.warnings.append(f"not read, as of another split (see --split): {others}")
-        named = [locations.name(f.location) for f, *_ in filter(None, found) if f.location in given]
-        if self._split is None and splits.are_mixed(named):
-            self.warnings.append(f"training and held-out files are read as one: {name_some(named)}")
+        if self._split is None and (held := splits.held_out_among(sources)):
+            self.warnings.append(f"read as one with the training data: {name_some(held)}")
         if self._passed_over:
             self.warnings.append(f"not read, as not data: {name_some(sorted(self._passed_over))}")
         if twins := name_some(sorted(self._twins)):

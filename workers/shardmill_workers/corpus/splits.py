@@ -1,5 +1,7 @@
 """Tells a downloaded dataset's splits apart by their files' names, as the hub's loaders do."""
 
+import glob
+import os
 import re
 from collections.abc import Sequence
 
@@ -25,9 +27,24 @@ def _split_of(relative: str) -> tuple[str | None, bool]:
     return next((_SPLITS[word] for word in words if word in _SPLITS), None), False
 
 
-def are_mixed(names: Sequence[str]) -> bool:
-    found = {split for split, is_plain in map(_split_of, names) if is_plain}
-    return "train" in found and len(found) > 1
+def held_out_among(sources: Sequence[str]) -> list[str]:
+    """The sources that plainly name held-out data, if another names training data.
+
+    In the order of a shell's `data/*` they are refused, since nobody need have chosen them.
+    """
+    named = [source for source in sources if not glob.has_magic(source)]
+    start = os.path.commonprefix(named).rfind("/") + 1  # noqa: RUF071 - commonpath takes no URL
+    found = ((source, *_split_of(source[start:])) for source in named)
+    marked = {source: split for source, split, is_plain in found if is_plain}
+    held = [source for source, split in marked.items() if split != "train"]
+    if len(held) in (0, len(marked)):
+        return []
+    if next(iter(marked)) in held or list(marked) == sorted(marked):
+        raise ShardmillError(
+            f"the sources name validation or test data beside training data: {name_some(held)}. "
+            f"Leave that out, or pass --split {EVERY_SPLIT} to read everything"
+        )
+    return held
 
 
 def choose(files: list[FileInfo], folder: str, wanted: str | None) -> list[FileInfo] | None:
