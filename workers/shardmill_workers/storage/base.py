@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import NamedTuple, Self
 
+from shardmill_workers.errors import StorageError
+
 Buffer = bytes | bytearray | memoryview
 
 
@@ -117,3 +119,13 @@ class Store(ABC):
     @abstractmethod
     async def delete(self, locations: Sequence[str]) -> None:
         """Remove files. A missing one is no error."""
+
+
+def changed(location: str) -> StorageError:
+    return StorageError(
+        f"{location} changed while the job ran; run it again once nothing writes there"
+    )
+
+
+def cut_short(location: str, end: int) -> StorageError:
+    return StorageError(f"{location} ends before byte {end:,}: it was cut short; copy it again")

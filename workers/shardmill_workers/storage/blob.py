@@ -24,12 +24,14 @@ from shardmill_workers.storage.base import (
     Store,
     Traits,
     Writer,
+    changed,
+    cut_short,
 )
 from shardmill_workers.storage.blob_clients import UPLOAD_PAUSE_SECONDS, Client
 from shardmill_workers.storage.blob_connection import Connection
 from shardmill_workers.storage.blob_errors import CopyPendingError, CopyTooLargeError, DeniedError
 from shardmill_workers.storage.blob_writer import HELD_BYTES, BlobWriter, part_bytes_for
-from shardmill_workers.storage.network import MissingObjectError, changed, cut_short
+from shardmill_workers.storage.network import MissingObjectError
 from shardmill_workers.storage.request_slots import MOST_REQUESTS
 from shardmill_workers.storage.s3_copy import copy_in_parts
 from shardmill_workers.storage.scope import count_traffic, note_doubtful_upload

@@ -6,7 +6,8 @@ import re
 from obstore import exceptions
 
 from shardmill_workers.errors import PassingStorageError, StorageError
-from shardmill_workers.storage.network import MissingObjectError, UnreachableError, changed
+from shardmill_workers.storage.base import changed
+from shardmill_workers.storage.network import MissingObjectError, UnreachableError
 
 BLOB_ERRORS = (exceptions.BaseError, OSError, ValueError, NotImplementedError)
 

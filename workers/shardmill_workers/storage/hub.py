@@ -8,9 +8,17 @@ from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.errors import PassingStorageError, StorageError
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import locations
-from shardmill_workers.storage.base import ByteRange, FileInfo, Listing, Store, Traits
+from shardmill_workers.storage.base import (
+    ByteRange,
+    FileInfo,
+    Listing,
+    Store,
+    Traits,
+    changed,
+    cut_short,
+)
 from shardmill_workers.storage.hub_client import MOST_REQUESTS, HubClient, Place, RefusedError
-from shardmill_workers.storage.network import MissingObjectError, changed, cut_short
+from shardmill_workers.storage.network import MissingObjectError
 from shardmill_workers.storage.scope import count_traffic
 from shardmill_workers.storage.writable import read_only
 

@@ -13,8 +13,9 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.errors import PassingStorageError, StorageError
 from shardmill_workers.storage import locations
+from shardmill_workers.storage.base import changed
 from shardmill_workers.storage.hub_client import HubClient, Place, refusal
-from shardmill_workers.storage.network import TIMEOUT_VARIABLE, changed
+from shardmill_workers.storage.network import TIMEOUT_VARIABLE
 
 _FILES_AT_ONCE = 4
 

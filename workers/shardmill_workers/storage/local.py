@@ -9,9 +9,17 @@ from itertools import groupby
 
 from aiofiles.base import wrap as in_thread
 
-from shardmill_workers.errors import StorageError
 from shardmill_workers.sizes import KIB, MIB
-from shardmill_workers.storage.base import ByteRange, FileInfo, Listing, Store, Traits, Writer
+from shardmill_workers.storage.base import (
+    ByteRange,
+    FileInfo,
+    Listing,
+    Store,
+    Traits,
+    Writer,
+    changed,
+    cut_short,
+)
 from shardmill_workers.storage.local_writer import LocalWriter
 from shardmill_workers.storage.mounts import is_bucket
 from shardmill_workers.storage.os_errors import explained
@@ -76,10 +84,7 @@ def _read_exactly(descriptor: int, part: ByteRange) -> memoryview:
     while len(data) < part.length:
         more = os.pread(descriptor, part.length - len(data), part.offset + len(data))
         if not more:
-            raise StorageError(
-                f"{part.file.location} ends before byte {part.offset + part.length:,}: "
-                "it was cut short; copy it again"
-            )
+            raise cut_short(part.file.location, part.offset + part.length)
         data += more
     return memoryview(data)
 
@@ -106,9 +111,7 @@ def _require_unchanged(descriptor: int, file: FileInfo) -> None:
     same_mtime, *same_identity = map(str.__eq__, now.version.split(), file.version.split())
     # Either alone can change harmlessly: the ctime by chmod or a link, the inode on FUSE mounts.
     if now.size != file.size or not same_mtime or not any(same_identity):
-        raise StorageError(
-            f"{file.location} changed while the job ran; run it again once nothing writes there"
-        )
+        raise changed(file.location)
 
 
 def _delete(paths: Sequence[str]) -> None:

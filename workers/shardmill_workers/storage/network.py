@@ -24,13 +24,3 @@ def timeout_seconds() -> float:
     except ValueError:
         pass
     raise StorageError(f"{TIMEOUT_VARIABLE} must be seconds, above 0 up to 86400: {text!r}")
-
-
-def changed(location: str) -> StorageError:
-    return StorageError(
-        f"{location} changed while the job ran; run it again once nothing writes there"
-    )
-
-
-def cut_short(location: str, end: int) -> StorageError:
-    return StorageError(f"{location} ends before byte {end:,}: it was cut short; copy it again")
