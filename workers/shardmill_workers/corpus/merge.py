@@ -14,11 +14,12 @@ from shardmill_workers.corpus.listing import (
     may_be_folder,
     refuse_broken,
 )
-from shardmill_workers.corpus.output import MOST_SOURCES_RECORDED, SUFFIXES, Output
+from shardmill_workers.corpus.output import MOST_SOURCES_RECORDED, Output
 from shardmill_workers.corpus.replacing import refuse_last_part
 from shardmill_workers.corpus.request import MergeRequest
 from shardmill_workers.errors import DamagedFileError, StorageError, UnsupportedError, name_some
 from shardmill_workers.formats.indexed import (
+    SUFFIXES,
     Pair,
     StoredDataset,
     open_dataset,

@@ -17,6 +17,7 @@ from shardmill_workers.corpus.shards import Cut
 from shardmill_workers.errors import ShardmillError, UsageError
 from shardmill_workers.formats.indexed import (
     MANIFEST_SUFFIX,
+    SUFFIXES,
     IndexLayout,
     Pair,
     Shard,
@@ -26,8 +27,6 @@ from shardmill_workers.formats.indexed.provenance import RECORD_SUFFIX, Provenan
 from shardmill_workers.pipeline.areas import matches
 from shardmill_workers.pipeline.plan import Destination, Phase, Run, Task
 from shardmill_workers.storage import FileInfo, locations
-
-SUFFIXES = (".bin", ".idx", MANIFEST_SUFFIX)
 
 MOST_SOURCES_RECORDED = 100
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardmill_workers import storage
 from shardmill_workers.errors import DamagedFileError, ShardmillError, StorageError
-from shardmill_workers.formats.indexed import MANIFEST_SUFFIX, StoredDataset, open_dataset
+from shardmill_workers.formats.indexed import MANIFEST_SUFFIX, SUFFIXES, StoredDataset, open_dataset
 from shardmill_workers.formats.indexed.manifest import shard_files
 from shardmill_workers.formats.indexed.provenance import (
     RECORD_SUFFIX,
@@ -38,7 +38,7 @@ async def earlier_files(prefix: str, job: str) -> list[str]:
     whole = SHARD_NUMBER.sub("", prefix)
     if whole != prefix and f"{name}.idx" in await shard_files(whole + MANIFEST_SUFFIX):
         raise ShardmillError(f"{prefix} is a shard of {whole}; is the output prefix missing?")
-    files = [name + suffix for suffix in (".bin", ".idx", MANIFEST_SUFFIX, RECORD_SUFFIX)]
+    files = [name + suffix for suffix in (*SUFFIXES, RECORD_SUFFIX)]
     files += await shard_files(prefix + MANIFEST_SUFFIX)
     files += [name + ending for ending in record.files] if record else []
     # Left behind, they would overlap with a training set that was divided another way.
@@ -50,7 +50,7 @@ async def earlier_files(prefix: str, job: str) -> list[str]:
 
 
 async def _is_there(prefix: str) -> bool:
-    return any([await storage.stat(prefix + end) for end in (".bin", ".idx", MANIFEST_SUFFIX)])
+    return any([await storage.stat(prefix + end) for end in SUFFIXES])
 
 
 async def refuse_last_part(prefix: str, has_suffix: bool, parts: Sequence[StoredDataset]) -> None:

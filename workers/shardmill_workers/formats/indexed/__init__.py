@@ -1,6 +1,7 @@
 """Indexed datasets: `.bin` and `.idx` pairs, alone or joined by a manifest."""
 
 from shardmill_workers.formats.indexed.dataset import (
+    SUFFIXES,
     StoredDataset,
     is_dataset,
     open_dataset,
@@ -13,6 +14,7 @@ from shardmill_workers.formats.indexed.writer import IndexWriter, PairWriter, as
 
 __all__ = [
     "MANIFEST_SUFFIX",
+    "SUFFIXES",
     "Dialect",
     "IndexLayout",
     "IndexWriter",

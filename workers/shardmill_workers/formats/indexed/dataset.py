@@ -31,11 +31,12 @@ from shardmill_workers.formats.indexed.provenance import (
 from shardmill_workers.storage import FileInfo, locations
 from shardmill_workers.storage.scope import is_allowed
 
+SUFFIXES = (".bin", ".idx", MANIFEST_SUFFIX)
+
 # Saved loader states and analyses hold fingerprints: these numbers can never change.
 _SAMPLED_TOKENS = 64, 1 << 14  # places, and entries at each
 _SAMPLED_SEQUENCES = 16, 1 << 12
 
-_SUFFIXES = (".bin", ".idx", MANIFEST_SUFFIX)
 _READS_AT_ONCE = 16
 _MOST_SUGGESTIONS = 5
 
@@ -149,7 +150,7 @@ async def open_dataset(location: str) -> StoredDataset:
 
 async def is_dataset(location: str) -> bool:
     """Whether it is a dataset's prefix or one of its files, however damaged."""
-    ending = next((end for end in (*_SUFFIXES, RECORD_SUFFIX) if location.endswith(end)), "")
+    ending = next((end for end in (*SUFFIXES, RECORD_SUFFIX) if location.endswith(end)), "")
     prefix = location.removesuffix(ending)
     if prefix == locations.parent(prefix):
         return False
@@ -180,7 +181,7 @@ async def _open_files(location: str) -> StoredDataset:
         return dataset
     if location.endswith(RECORD_SUFFIX):
         return await _open_files(location.removesuffix(RECORD_SUFFIX))
-    for suffix in _SUFFIXES:
+    for suffix in SUFFIXES:
         if location.endswith(suffix) and (file := await storage.stat(location)):
             prefix = location.removesuffix(suffix)
             if suffix == MANIFEST_SUFFIX:
