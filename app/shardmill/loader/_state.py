@@ -10,7 +10,7 @@ from shardmill.loader._mixture import Mixture
 from shardmill.loader._order import Source
 from shardmill.loader._shuffle import digest
 from shardmill_workers.errors import DamagedFileError
-from shardmill_workers.formats.indexed.records import RecordFormat, is_count
+from shardmill_workers.formats.indexed.records import RecordFormat
 from shardmill_workers.sizes import KIB
 
 STATE = RecordFormat("shardmill-loader", version=1, most_bytes=64 * KIB)
@@ -148,7 +148,7 @@ def check_state(given: object, where: str) -> dict[str, Any]:
 
 def _fits(value: Any) -> bool:
     """Leaves room to count on in 64 bits."""
-    return is_count(value) and value < 1 << 62
+    return type(value) is int and 0 <= value < 1 << 62
 
 
 def _given(state: dict[str, Any]) -> list[int]:

@@ -17,10 +17,6 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 FileName = Annotated[str, msgspec.Meta(pattern=r"^[^/\x00]+\Z")]
 
 
-def is_count(value: object) -> bool:
-    return type(value) is int and 0 <= value < 1 << 63
-
-
 @dataclass(frozen=True)
 class RecordFormat:
     name: str
