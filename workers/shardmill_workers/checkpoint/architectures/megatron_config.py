@@ -18,10 +18,9 @@ from shardmill_workers.checkpoint.architectures.megatron_arguments import (
 from shardmill_workers.checkpoint.architectures.model import Model, model_of
 from shardmill_workers.checkpoint.architectures.rules import Architecture
 from shardmill_workers.checkpoint.state import WEIGHT, Parameter, TrainingState
-from shardmill_workers.checkpoint.tensor import Tensor
+from shardmill_workers.checkpoint.tensor import zeros
 from shardmill_workers.errors import UnsupportedError, name_some
 from shardmill_workers.formats.dtypes import FLOAT32
-from shardmill_workers.transfer.content import Zeros
 
 Config = dict[str, Any]
 
@@ -356,7 +355,7 @@ def describe(state: TrainingState) -> tuple[TrainingState, Config | None]:
             left_out.append(f"the latent norms' epsilon (transformers takes {_LATENT_EPSILON})")
         for name in (name for name in held if name.endswith(".router.weight")):
             if (bias := name.replace(".weight", ".expert_bias")) not in held:
-                zeros = Tensor(FLOAT32, (a["num_experts"],), Zeros(4 * a["num_experts"]))
-                added.append(Parameter(bias, {WEIGHT: zeros}, role="buffer"))
+                weight = zeros(FLOAT32, (a["num_experts"],))
+                added.append(Parameter(bias, {WEIGHT: weight}, role="buffer"))
     state = replace(state, parameters=[*state.parameters, *added], left_out=left_out)
     return state, config

@@ -23,7 +23,7 @@ from shardmill_workers.checkpoint.containers.folder import (
     cut_short,
 )
 from shardmill_workers.checkpoint.containers.torch_file import Reader
-from shardmill_workers.checkpoint.tensor import Tensor, assemble, concatenate
+from shardmill_workers.checkpoint.tensor import Tensor, assemble, concatenate, zeros
 from shardmill_workers.checkpoint.tensor.pickled import scalar_tensor
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.errors import DamagedFileError, UnsupportedError
@@ -32,7 +32,7 @@ from shardmill_workers.formats.dtypes import DTYPES
 from shardmill_workers.formats.torch_pickle import Shape, as_shape, contiguous_strides
 from shardmill_workers.sizes import GIB
 from shardmill_workers.storage import FileInfo, locations
-from shardmill_workers.transfer.content import Stored, Zeros
+from shardmill_workers.transfer.content import Stored
 from shardmill_workers.transfer.fetching import peek
 
 METADATA_FILE = ".metadata"
@@ -110,7 +110,7 @@ class Dcp:
         with blame_file(self.origin, "torch writes it"):
             shape, boxes = as_shape(item.shape), list(item.boxes())
             if not math.prod(shape):
-                return Tensor(dtype, shape, Zeros(0))
+                return zeros(dtype, shape)
             if bounds := _row_major_bounds(shape, boxes, dtype.size):
                 return Tensor(dtype, shape, chunks(boxes, bounds))
             pieces = []
@@ -141,7 +141,7 @@ class Dcp:
             bounds = array("q", accumulate((b.sizes[0] * dtype.size for b in run), initial=0))
             places = array("q", [number for box in run for number in box.place])
             data = Chunks(self.files, dtype, places, bounds)
-            pieces.append(Tensor(dtype, (gap,), Zeros(gap * dtype.size)))
+            pieces.append(zeros(dtype, (gap,)))
             pieces.append(Tensor(dtype, (data.size // dtype.size,), data))
             end += gap + pieces[-1].numel
         return concatenate(pieces)

@@ -97,8 +97,7 @@ class Tensor:
         shape = _with(self.shape, axis, length - self.shape[axis])
         if shape[axis] < 0:
             raise ValueError(f"{list(self.shape)} is longer than {length} along {axis}")
-        zeros = Zeros(math.prod(shape) * self.dtype.size)
-        return concatenate([self, Tensor(self.dtype, shape, zeros)], axis)
+        return concatenate([self, zeros(self.dtype, shape)], axis)
 
     def flat_slice(self, start: int, shape: Shape) -> "Tensor":
         """The row-major elements from `start` on, in another shape, with zeros past the end."""
@@ -188,7 +187,7 @@ class _Concatenated(Tensor):
 
     def _narrow(self, axis: int, start: int, length: int) -> Tensor:
         if not length:
-            return Tensor(self.dtype, _with(self.shape, axis, 0), Zeros(0))
+            return zeros(self.dtype, _with(self.shape, axis, 0))
         if axis != self._axis:
             return self._each(lambda piece: piece._narrow(axis, start, length), self._axis)
         parts = overlaps(self._bounds, start, start + length)
@@ -211,6 +210,10 @@ class _Concatenated(Tensor):
         return self._each(lambda piece: piece.cast(dtype, name), self._axis)
 
 
+def zeros(dtype: DType, shape: Shape) -> Tensor:
+    return Tensor(dtype, shape, Zeros(math.prod(shape) * dtype.size))
+
+
 def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     if any(len(tensor.shape) <= axis for tensor in tensors):
         raise ValueError(f"they have no dimension {axis}")
@@ -218,6 +221,12 @@ def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
         raise ValueError(f"they differ in their types, or in more than dimension {axis}")
     filled = [tensor for tensor in tensors if tensor.shape[axis]] or tensors[:1]
     return _Concatenated(filled, axis) if filled[1:] else filled[0]
+
+
+def join_parts(shares: Sequence[Tensor], axis: int, widths: Sequence[Sequence[int]]) -> Tensor:
+    """Parts lie one after another along `axis`; `widths[part][rank]` is each rank's share."""
+    cut = [t.split(axis, own) for t, own in zip(shares, zip(*widths, strict=True), strict=True)]
+    return concatenate([share for part in zip(*cut, strict=True) for share in part], axis)
 
 
 def stack(tensors: Sequence[Tensor]) -> Tensor:
@@ -236,7 +245,7 @@ def assemble(
         if any(start < 0 or start + length > whole for start, length, whole in ends):
             raise ValueError(f"a piece at {list(offsets)} lies outside {list(shape)}")
     if pieces and not math.prod(shape):
-        return Tensor(pieces[0][1].dtype, shape, Zeros(0))
+        return zeros(pieces[0][1].dtype, shape)
     return _assemble(shape, [piece for piece in pieces if piece[1].numel], 0, replicas)
 
 

@@ -10,7 +10,7 @@ from shardmill_workers.checkpoint.frameworks.deepspeed import tp_patterns as rul
 from shardmill_workers.checkpoint.frameworks.deepspeed.affine_maps import affine
 from shardmill_workers.checkpoint.frameworks.deepspeed.tp_patterns import Patterns
 from shardmill_workers.checkpoint.state import Parameter
-from shardmill_workers.checkpoint.tensor import Tensor, concatenate
+from shardmill_workers.checkpoint.tensor import Tensor, concatenate, join_parts
 from shardmill_workers.checkpoint.tensor.findings import explain_note
 from shardmill_workers.errors import UnsupportedError
 from shardmill_workers.formats.inert import new_object
@@ -59,12 +59,6 @@ def _along(dim: int) -> _Rule:
     return _Rule(lambda slices: concatenate(slices, dim), {"cat_dim": dim})
 
 
-def _fused(slices: Sequence[Tensor], dim: int, widths: Sequence[Sequence[int]]) -> Tensor:
-    """Parts lie one after another along `dim`; `widths[part][rank]` is each rank's share."""
-    shares = [t.split(dim, own) for t, own in zip(slices, zip(*widths, strict=True), strict=True)]
-    return concatenate([share for part in zip(*shares, strict=True) for share in part], dim)
-
-
 def _sub_parameters(
     spec: Mapping[str, Any], widths: Sequence[Sequence[int]] | None, shapes: Sequence[Shape]
 ) -> _Rule:
@@ -91,7 +85,7 @@ def _sub_parameters(
 
     def join(slices: Sequence[Tensor]) -> Tensor:
         seen = [tensor.reshape(*logical[:dim], -1, *logical[dim + 1 :]) for tensor in slices]
-        return _fused(seen, dim, widths).reshape(*shape)
+        return join_parts(seen, dim, widths).reshape(*shape)
 
     hint = new_object(
         "deepspeed.checkpoint.universal_checkpoint",
@@ -126,7 +120,7 @@ def _find_rule(name: str, shapes: Sequence[Shape], patterns: Patterns) -> _Rule 
             case rules.TWO_PARTS:
                 hints = {"cat_dim": 0, "param_n_sub_params": 2}
                 halves = [[shape[0] // 2 for shape in shapes]] * 2
-                return _Rule(partial(_fused, dim=0, widths=halves), hints)
+                return _Rule(partial(join_parts, axis=0, widths=halves), hints)
             case rules.SUB_PARAMETERS:
                 return _sub_parameters(found[0], found[1], shapes)
             case rules.ROW_PARALLEL | rules.COLUMN_PARALLEL:

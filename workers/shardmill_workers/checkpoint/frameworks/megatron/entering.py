@@ -15,11 +15,10 @@ from shardmill_workers.checkpoint.state import (
     TrainingState,
     plain_settings,
 )
-from shardmill_workers.checkpoint.tensor import Tensor
+from shardmill_workers.checkpoint.tensor import Tensor, zeros
 from shardmill_workers.checkpoint.tensor.pickled import as_number
 from shardmill_workers.errors import UnsupportedError, name_some
 from shardmill_workers.formats.dtypes import FLOAT32
-from shardmill_workers.transfer.content import Zeros
 
 _ROUTER_BIAS = "e_score_correction_bias"
 
@@ -41,9 +40,8 @@ def _as_trained(state: TrainingState, warnings: list[str]) -> TrainingState:
     for p in state.parameters:
         if not p.name.endswith(_ROUTER_BIAS):
             idle += [] if len(p.states) > 1 else [p.name]
-            zeros = Tensor(FLOAT32, p.shape, Zeros(p.numel * FLOAT32.size))
             widened = p.viewed(Tensor.widened).states
-            states = dict.fromkeys((WEIGHT, *ADAM_STATES), zeros) | widened
+            states = dict.fromkeys((WEIGHT, *ADAM_STATES), zeros(FLOAT32, p.shape)) | widened
             p = replace(p, states=states, scalars=step, role="trained")
         parameters.append(p)
     if idle:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardmill_workers.checkpoint.tensor import Tensor, concatenate, stack
+from shardmill_workers.checkpoint.tensor import Tensor, concatenate, join_parts, stack
 
 EMBEDDING = "embedding.word_embeddings.weight"
 EXPERTS = ".experts.experts."
@@ -42,9 +42,8 @@ class Cut(NamedTuple):
         return concatenate([whole.narrow(self.axis, at, length) for at in starts], self.axis)
 
     def join(self, shares: Sequence[Tensor]) -> Tensor:
-        lengths = [shares[0].shape[self.axis] // self.sections] * self.sections
-        parts = zip(*(share.split(self.axis, lengths) for share in shares), strict=True)
-        return concatenate([part for section in parts for part in section], self.axis)
+        width = shares[0].shape[self.axis] // self.sections
+        return join_parts(shares, self.axis, [[width] * len(shares)] * self.sections)
 
 
 @dataclass(eq=False, slots=True)

@@ -8,13 +8,12 @@ from shardmill_workers.checkpoint.containers.folder import blame_file
 from shardmill_workers.checkpoint.containers.torch_file import TorchFile
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading.ranks import MIXED, require_agreement
 from shardmill_workers.checkpoint.state import ADAM_STATES, STEP, WEIGHT
-from shardmill_workers.checkpoint.tensor import Tensor
+from shardmill_workers.checkpoint.tensor import Tensor, zeros
 from shardmill_workers.checkpoint.tensor.pickled import as_number, is_wrapped
 from shardmill_workers.errors import DamagedFileError
 from shardmill_workers.formats.dtypes import FLOAT32
 from shardmill_workers.formats.inert import same
 from shardmill_workers.formats.torch_pickle import Shape, as_shape
-from shardmill_workers.transfer.content import Zeros
 
 
 @dataclass
@@ -114,7 +113,5 @@ def _state_tensors(
     tensors = []
     for file, state in zip(files, states, strict=True):
         with blame_file(file.location):
-            tensors.append(
-                file.required_tensor(state[name]) if state else Tensor(FLOAT32, (0,), Zeros(0))
-            )
+            tensors.append(file.required_tensor(state[name]) if state else zeros(FLOAT32, (0,)))
     return tensors

@@ -18,13 +18,12 @@ from shardmill_workers.checkpoint.frameworks.deepspeed.tag_folder import model_f
 from shardmill_workers.checkpoint.frameworks.deepspeed.writing.states import saved_stage
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.state import ADAM_STATES, STEP, Parameter, TrainingState
-from shardmill_workers.checkpoint.tensor import Tensor
+from shardmill_workers.checkpoint.tensor import zeros
 from shardmill_workers.checkpoint.tensor.pickled import as_number, float_tensor, pickled
 from shardmill_workers.errors import UnsupportedError
 from shardmill_workers.formats.dtypes import FLOAT32
 from shardmill_workers.formats.inert import Ordered
 from shardmill_workers.storage import FileInfo
-from shardmill_workers.transfer.content import Zeros
 
 _DEFAULT_STAGE = 2
 _VERSION = "0.20.3"
@@ -39,10 +38,8 @@ def _with_new_optimizer(state: TrainingState) -> TrainingState:
     """Zero moments at step 0 are exactly what Adam starts with."""
 
     def started(p: Parameter) -> Parameter:
-        zeros = Tensor(FLOAT32, p.shape, Zeros(p.numel * FLOAT32.size))
-        return replace(
-            p, states=p.states | dict.fromkeys(ADAM_STATES, zeros), scalars=step, group=0
-        )
+        moments = dict.fromkeys(ADAM_STATES, zeros(FLOAT32, p.shape))
+        return replace(p, states=p.states | moments, scalars=step, group=0)
 
     step = {STEP: pickled(float_tensor(0))}
     parameters = [started(p) if p.role == "trained" else p for p in state.parameters]

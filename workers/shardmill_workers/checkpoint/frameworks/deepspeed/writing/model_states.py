@@ -16,11 +16,11 @@ from shardmill_workers.checkpoint.frameworks.deepspeed.tp_patterns import INFO_K
 from shardmill_workers.checkpoint.frameworks.deepspeed.writing.zero_spec import ZeroSpec
 from shardmill_workers.checkpoint.frameworks.deepspeed.zero_partitions import piece_size
 from shardmill_workers.checkpoint.state import Parameter
-from shardmill_workers.checkpoint.tensor import Tensor
+from shardmill_workers.checkpoint.tensor import Tensor, zeros
 from shardmill_workers.checkpoint.tensor.pickled import pickled
 from shardmill_workers.formats.inert import Ordered
 from shardmill_workers.formats.torch_pickle import new_tensor
-from shardmill_workers.transfer.content import Content, Zeros
+from shardmill_workers.transfer.content import Content
 from shardmill_workers.transfer.outputs import Output
 
 
@@ -31,7 +31,7 @@ def _with_module(tree: dict[str, Any], shard: Shard, spec: ZeroSpec) -> dict[str
     for parameter in (*shard.optimizer.parameters(), *frozen):
         own = parameter.weight.dtype if parameter.role == "frozen" else spec.config.model_dtype
         dtype = shard.model_dtypes.get(parameter.name, own)
-        empty = Tensor(dtype, (0,), Zeros(0))
+        empty = zeros(dtype, (0,))
         weight = empty if spec.stage == 3 else parameter.weight.cast(dtype, parameter.name)
         weights[parameter.name] = pickled(weight)
     module = Ordered(tree["module"])
