@@ -15,6 +15,7 @@ from shardmill_workers.checkpoint.architectures.megatron_arguments import (
     flag_of,
     normalized,
 )
+from shardmill_workers.checkpoint.architectures.megatron_names import EMBEDDING
 from shardmill_workers.checkpoint.architectures.model import Model, model_of
 from shardmill_workers.checkpoint.architectures.rules import Architecture
 from shardmill_workers.checkpoint.state import WEIGHT, Parameter, TrainingState
@@ -24,7 +25,6 @@ from shardmill_workers.formats.dtypes import FLOAT32
 
 Config = dict[str, Any]
 
-_EMBEDDING = "embedding.word_embeddings.weight"
 _LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 _YARN = {"beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 4096}
 """Megatron's flags cannot change these."""
@@ -338,9 +338,9 @@ def _vocabulary(a: Arguments, rows: int, given: Config | None) -> int | None:
 def describe(state: TrainingState) -> tuple[TrainingState, Config | None]:
     """`state` has each layer's tensors apart. A config that it has must agree with the run."""
     held = {parameter.name: parameter for parameter in state.parameters}
-    if not state.arguments or _EMBEDDING not in held:
+    if not state.arguments or EMBEDDING not in held:
         return state, state.config
-    a, rows = normalized(state.arguments), held[_EMBEDDING].shape[0]
+    a, rows = normalized(state.arguments), held[EMBEDDING].shape[0]
     left_out, added = list(state.left_out), []
     if (vocabulary := _vocabulary(a, rows, state.config)) is None:
         left_out.append("the vocabulary's size before padding (give --model)")

@@ -10,6 +10,8 @@ from shardmill_workers.checkpoint.state import Parameter, TrainingState
 from shardmill_workers.checkpoint.tensor import stack
 from shardmill_workers.errors import UnsupportedError
 
+EMBEDDING = "embedding.word_embeddings.weight"
+EXPERTS = ".experts.experts."
 _STACKED = re.compile(r"(decoder\.layers\.)(?!\d)(.*)")
 _NUMBERED = re.compile(r"(decoder\.layers\.)(\d+)\.(.*)")
 _FUSED_NORMS = {
@@ -71,14 +73,6 @@ def core_names(names: Collection[str]) -> dict[str, str]:
     return found
 
 
-def fused_name(name: str, is_latent: bool) -> str:
-    """The name that Megatron's own layers save a layer's norm under."""
-    if (match := _NUMBERED.fullmatch(name)) is None:
-        return name
-    table = _FUSED_NORMS | (_LATENT_NORMS if is_latent else {})
-    return f"{match[1]}{match[2]}.{_respelled(match[3], table)}"
-
-
 def spellings(key: str, is_latent: bool) -> list[str]:
     """A norm's key as a part of the next linear, and as a module of its own; or else the key."""
     for apart, fused in (_FUSED_NORMS | (_LATENT_NORMS if is_latent else {})).items():
@@ -93,7 +87,7 @@ def has_latent_attention(names: Iterable[str]) -> bool:
 
 def stacked_axes(key: str) -> int:
     """How many leading axes of a `torch_dist` tensor count layers and experts."""
-    return bool(_STACKED.fullmatch(key)) + (".experts.experts." in key)
+    return bool(_STACKED.fullmatch(key)) + (EXPERTS in key)
 
 
 def by_layer(state: TrainingState) -> TrainingState:
@@ -109,7 +103,7 @@ def by_layer(state: TrainingState) -> TrainingState:
                 for n in range(parameter.shape[0])
             ]
         for layer in layers:
-            if (name := fused_name(layer.name, is_latent)) in found:
+            if (name := spellings(layer.name, is_latent)[0]) in found:
                 raise UnsupportedError(f"the checkpoint holds {name} under two names")
             found[name] = replace(layer, name=name)
     return replace(state, parameters=list(found.values()), aliases={}, native=None)

@@ -10,15 +10,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardmill_workers.checkpoint.frameworks.megatron.slots import EMBEDDING, Slot, as_registered
+from shardmill_workers.checkpoint.architectures.megatron_names import EMBEDDING
+from shardmill_workers.checkpoint.frameworks.megatron.slots import Slot, as_registered
 from shardmill_workers.checkpoint.tensor import Tensor
+from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.errors import UnsupportedError, name_some
 from shardmill_workers.formats.dtypes import DType
 from shardmill_workers.transfer.fetching import peek
 
 MASTER = "param"
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _SAMPLE = 64
+_BUCKETS_AT_ONCE = 8
 
 
 @dataclass
@@ -87,7 +90,7 @@ class _Search:
 
 def _starts(bucket: Bucket, origin: int, end: int, last: Sequence[Slot]) -> Iterator[int]:
     """Where the next slice may start. `origin` is that of the bucket which `end` is in."""
-    yield end + (origin - end) % _ALIGNMENT
+    yield end + (origin - end) % ALIGNMENT
     if bucket.is_joined:
         yield end
         # A tied embedding gets a bucket of its own, after padding.
@@ -105,8 +108,7 @@ async def find_places(
         s.shares[0].flat_slice(0, (min(_SAMPLE, s.shares[0].numel),)).content for s in slots
     ]
     search = _Search(slots, await peek(contents, 8 * _SAMPLE), is_fused)
-    for bucket in buckets:
-        await bucket.read([0, *bucket.likely])
+    await map_bounded(lambda bucket: bucket.read([0, *bucket.likely]), buckets, _BUCKETS_AT_ONCE)
     pending = dict(enumerate(buckets))
     while pending:
         heads = sorted({b.rank: n for n, b in reversed(pending.items())}.values())
@@ -123,7 +125,7 @@ async def find_places(
             else:
                 break
             search.take(slot, Place(number, start))
-            origin = start if (start - origin) % _ALIGNMENT else origin
+            origin = start if (start - origin) % ALIGNMENT else origin
             end = start + slot.shares[0].numel
     if lost := [
         s.title for s in reversed(as_registered(slots, is_fused)) if s not in search.places

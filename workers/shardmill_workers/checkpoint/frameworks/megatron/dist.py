@@ -21,6 +21,7 @@ from shardmill_workers.checkpoint.frameworks.megatron.assembly import (
     states_by_key,
 )
 from shardmill_workers.checkpoint.frameworks.megatron.buckets import (
+    ALIGNMENT,
     MASTER,
     Bucket,
     fill,
@@ -76,6 +77,8 @@ class Dist:
         self.weights = {name: dcp.tensor(key) for name, key in self._keys.items()}
         has_rng = any(key.startswith("rng_state") for key in dcp.items)
         self.left_out = ["the RNG state"] * has_rng
+        self.signature = [dcp.signature]
+        self.facts = {"layout": "torch_dist", "ranks": dcp.ranks()}
 
     def _named_states(self) -> dict[str, States]:
         found: dict[str, States] = defaultdict(dict)
@@ -122,21 +125,17 @@ class Dist:
         order = sorted(
             (k for k in keys if k[0] % (tp * ep) == 0), key=lambda k: (-k[1], -k[0], k[3])
         )
-        buckets = []
-        for at in order:
-            starts = [box.offsets[0] for box in self._dcp.items[keys[at][MASTER]].boxes()]
-            aligned = [start for start in starts if start % 64 == 0]
-            buckets.append(
-                Bucket(self._dcp.sparse_vector(keys[at][MASTER]), DTYPES[at[2]], aligned, at[0])
-            )
-        is_fused = self.run.saved.get("transformer_impl") != "local"
-        places = {
-            (s.key, s.index): p for s, p in (await find_places(own, buckets, is_fused)).items()
-        }
         flats = {
             at: {state: self._dcp.sparse_vector(key) for state, key in keys[at].items()}
             for at in keys
         }
+        buckets = []
+        for at in order:
+            starts = [box.offsets[0] for box in self._dcp.items[keys[at][MASTER]].boxes()]
+            aligned = [start for start in starts if start % ALIGNMENT == 0]
+            buckets.append(Bucket(flats[at][MASTER], DTYPES[at[2]], aligned, at[0]))
+        found = await find_places(own, buckets, self.run.has_fused_norms)
+        places = {(slot.key, slot.index): place for slot, place in found.items()}
         for slot in slots:
             rank, local = divmod(slot.expert or 0, per_rank) if ep > 1 else (0, 0)
             bucket, offset = places[slot.key, (*slot.index[:-1], local) if ep > 1 else slot.index]

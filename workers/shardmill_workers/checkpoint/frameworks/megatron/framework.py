@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from shardmill_workers.checkpoint.containers.dcp import is_dcp
+from shardmill_workers.checkpoint.containers.dcp import METADATA_FILE, is_dcp
 from shardmill_workers.checkpoint.containers.folder import Folder
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
@@ -16,7 +16,6 @@ from shardmill_workers.checkpoint.frameworks.megatron.dist import (
 )
 from shardmill_workers.checkpoint.frameworks.megatron.legacy import (
     RANK_FOLDER,
-    Legacy,
     open_legacy,
 )
 from shardmill_workers.checkpoint.frameworks.megatron.writing import MODEL_FOLDER, write_megatron
@@ -36,20 +35,6 @@ def _has_rank_folders(folder: Folder) -> bool:
     return any(map(RANK_FOLDER.fullmatch, folder.folders))
 
 
-def _legacy_ranks(saved: Legacy) -> list[dict[str, Any]]:
-    return [
-        {
-            "mp": number,
-            "dp": 0,
-            "file": "/".join(file.location.split("/")[-2:]),
-            "bytes": file.info.size,
-            "elements": sum(stored.count for stored in file.storages.values()),
-            "padding": 0,
-        }
-        for number, file in enumerate(saved.files.values())
-    ]
-
-
 class Megatron(Framework):
     name = "megatron"
     formats = ("megatron",)
@@ -57,7 +42,7 @@ class Megatron(Framework):
     def detect(self, folder: Folder) -> bool:
         is_iteration = folder.name.startswith("iter_") or folder.name == "release"
         has_own = COMMON_FILE in folder.files or (is_dcp(folder) and BACKEND_FILE in folder.files)
-        is_begun = is_iteration and is_dcp(folder) and ".metadata" not in folder.files
+        is_begun = is_iteration and is_dcp(folder) and METADATA_FILE not in folder.files
         return has_own or is_begun or _has_rank_folders(folder)
 
     async def read(self, folder: Folder, reader: Reader, wanted: Wanted) -> Source:
@@ -68,13 +53,11 @@ class Megatron(Framework):
         wants_masters = wanted.dtype is not None and wanted.dtype.size > narrowest
         if wanted.optimizer or wants_masters:
             try:
-                states = await (
-                    saved.states(reader) if isinstance(saved, Legacy) else saved.states()
-                )
+                states = await saved.states()
             except UnsupportedError as error:
                 problem = f"{folder.location}: {error}"
         state = training_state(saved.weights, states, run, saved.left_out)
-        state.no_optimizer = problem
+        state.no_optimizer, state.signature = problem, saved.signature
         if problem and not wanted.optimizer:
             state.warnings.append(f"{problem}; the model's own weights were exported")
         facts: dict[str, Any] = {
@@ -82,13 +65,8 @@ class Megatron(Framework):
             "tp": run.size("tensor_model"),
             "pp": run.size("pipeline_model"),
             "ep": run.size("expert_model"),
+            **saved.facts,
         }
-        if isinstance(saved, Legacy):
-            state.signature = [file.signature for file in saved.files.values()]
-            facts |= {"layout": "torch", "ranks": _legacy_ranks(saved)}
-        elif run.dcp:
-            state.signature = [run.dcp.signature]
-            facts |= {"layout": "torch_dist", "ranks": run.dcp.ranks()}
         return _Source(folder, state, folder.location, list(folder.files), facts)
 
     async def write(self, source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:

@@ -1,14 +1,16 @@
 """Reads `--ckpt-format torch`: a folder for each model-parallel rank, with its slices."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 from shardmill_workers.checkpoint.architectures.megatron_names import (
+    EMBEDDING,
+    EXPERTS,
     core_names,
-    fused_name,
     has_latent_attention,
+    spellings,
 )
 from shardmill_workers.checkpoint.containers.folder import Folder, MissingFilesError
 from shardmill_workers.checkpoint.containers.torch_file import Reader, TorchFile
@@ -26,8 +28,6 @@ from shardmill_workers.checkpoint.frameworks.megatron.buckets import (
 from shardmill_workers.checkpoint.frameworks.megatron.run import Run, saved_arguments, values_of
 from shardmill_workers.checkpoint.frameworks.megatron.slots import (
     BUFFERS,
-    EMBEDDING,
-    EXPERTS,
     Cut,
     Slot,
     restacked,
@@ -69,9 +69,27 @@ def _flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield prefix + key, value
 
 
+def _ranks(files: Iterable[TorchFile]) -> list[dict[str, Any]]:
+    return [
+        {
+            "mp": number,
+            "dp": 0,
+            "file": "/".join(file.location.split("/")[-2:]),
+            "bytes": file.info.size,
+            "elements": sum(stored.count for stored in file.storages.values()),
+            "padding": 0,
+        }
+        for number, file in enumerate(files)
+    ]
+
+
 class Legacy:
-    def __init__(self, run: Run, files: dict[Rank, TorchFile], folders: dict[Rank, Folder]) -> None:
-        self.run, self.files, self._folders = run, files, folders
+    def __init__(
+        self, run: Run, files: dict[Rank, TorchFile], folders: dict[Rank, Folder], reader: Reader
+    ) -> None:
+        self.run, self.files, self._folders, self._reader = run, files, folders, reader
+        self.signature = [file.signature for file in files.values()]
+        self.facts = {"layout": "torch", "ranks": _ranks(files.values())}
         self.left_out = ["the RNG state"] * ("rng_state" in run.common)
         self._tp, self._pp, self._ep = (size + 1 for size in max(files))
         self._slots: dict[tuple[str, tuple[int, ...]], Slot] = {}
@@ -119,7 +137,7 @@ class Legacy:
         is_tied = not a["untie_embeddings_and_output_weights"] and name == "output_layer.weight"
         if is_tied or name.startswith("word_embeddings_for_head"):
             return EMBEDDING, ()
-        if match := _LAYER.fullmatch(fused_name(name, is_latent)):
+        if match := _LAYER.fullmatch(spellings(name, is_latent)[0]):
             layer = first_layer + int(match[1])
             is_stacked = a["moe_layer_freq"] == 1
             name = f"decoder.layers.{'' if is_stacked else f'{layer}.'}{match[2]}"
@@ -193,11 +211,11 @@ class Legacy:
             ]
             likely = list(accumulate((s.shares[0].numel for s in reversed(slots)), initial=0))
             bucket = Bucket(flats[0][MASTER], DTYPES[dtypes[0].name], likely, is_joined=True)
-            is_fused = self.run.saved.get("transformer_impl") != "local"
-            for slot, place in (await find_places(slots, [bucket], is_fused)).items():
+            places = await find_places(slots, [bucket], self.run.has_fused_norms)
+            for slot, place in places.items():
                 fill(slot, place.offset, flats)
 
-    async def states(self, reader: Reader) -> dict[str, States]:
+    async def states(self) -> dict[str, States]:
         """Raises `UnsupportedError` if only the weights can be had."""
         note_settings(self.run, [file.tree.get("optimizer") for file in self.files.values()])
         if not self.run.groups:
@@ -205,7 +223,7 @@ class Legacy:
         flat = {}
         if self.run.saved.get("use_distributed_optimizer"):
             infos = [folder.require([OPTIMIZER_FILE])[0] for folder in self._folders.values()]
-            flat = dict(zip(self._folders, await reader.open_all(infos), strict=True))
+            flat = dict(zip(self._folders, await self._reader.open_all(infos), strict=True))
         # Backwards, so that a tied embedding keeps the states of the first stage.
         for pp, ep in product(reversed(range(self._pp)), range(self._ep)):
             for chain in range(ep > 0, 1 + (self._ep > 1)):
@@ -247,4 +265,4 @@ async def open_legacy(folder: Folder, reader: Reader) -> Legacy:
     if odd := [f for f in files.values() if f.tree.get("iteration") != common.get("iteration")]:
         raise ValueError(f"{odd[0].location} is of another iteration than {infos[0].location}")
     folders = {rank: below[name] for rank, name in ranks.items()}
-    return Legacy(run, {rank: files[name] for rank, name in ranks.items()}, folders)
+    return Legacy(run, {rank: files[name] for rank, name in ranks.items()}, folders, reader)

@@ -52,6 +52,10 @@ class Run:
         return self.size("expert_tensor" if is_own else "tensor_model")
 
     @property
+    def has_fused_norms(self) -> bool:
+        return self.saved.get("transformer_impl") != "local"
+
+    @property
     def model_dtype(self) -> DType | None:
         names = {"bf16": "bfloat16", "fp16": "float16"}
         return next((DTYPES[name] for key, name in names.items() if self.saved.get(key)), None)
@@ -94,15 +98,18 @@ async def _read_yaml(file: FileInfo, section: str) -> dict[str, Any]:
         }
 
 
-async def read_run(folder: Folder, common: dict[str, Any], reader: Reader) -> Run:
-    saved = saved_arguments(common)
+async def _core_config(folder: Folder) -> dict[str, Any]:
+    """Megatron-Bridge's or NeMo's, which save no arguments."""
+    if BRIDGE_CONFIG in folder.files:
+        return await _read_yaml(folder.files[BRIDGE_CONFIG], "model")
     nemo = locations.join(locations.parent(folder.location), "context/model.yaml")
-    if saved:
-        pass
-    elif BRIDGE_CONFIG in folder.files:
-        saved = await _read_yaml(folder.files[BRIDGE_CONFIG], "model")
-    elif folder.name == "weights" and is_allowed(nemo) and (file := await storage.stat(nemo)):
-        saved = await _read_yaml(file, "config")
+    if folder.name == "weights" and is_allowed(nemo) and (file := await storage.stat(nemo)):
+        return await _read_yaml(file, "config")
+    return {}
+
+
+async def read_run(folder: Folder, common: dict[str, Any], reader: Reader) -> Run:
+    saved = saved_arguments(common) or await _core_config(folder)
     if BRIDGE_STATE in folder.files:
         progress = (await reader.open(folder.files[BRIDGE_STATE], scalars=True)).tree
         common = {"iteration": as_number(progress["step"]), **common}

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from shardmill_workers.checkpoint.architectures.megatron_names import EXPERTS
 from shardmill_workers.checkpoint.tensor import Tensor, concatenate, join_parts, stack
 
-EMBEDDING = "embedding.word_embeddings.weight"
-EXPERTS = ".experts.experts."
 BUFFERS = re.compile(r"\.(expert_bias|local_tokens_per_expert)$")
 _LAYER = re.compile(r"(decoder|mtp)\.layers\.(?:(\d+)\.)?(?:(?:transformer|mtp_model)_layer\.)?")
 _BLOCKS = ("embedding", "decoder.layers", "decoder", "mtp", "output_layer")

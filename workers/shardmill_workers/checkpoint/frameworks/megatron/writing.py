@@ -8,6 +8,7 @@ from typing import Any
 
 from shardmill_workers.checkpoint.architectures.megatron_arguments import flag_of, model_flags
 from shardmill_workers.checkpoint.architectures.megatron_names import (
+    EXPERTS,
     has_latent_attention,
     spellings,
     stacked_axes,
@@ -26,7 +27,6 @@ from shardmill_workers.checkpoint.frameworks.megatron.dist import (
 )
 from shardmill_workers.checkpoint.frameworks.megatron.entering import as_megatron
 from shardmill_workers.checkpoint.frameworks.megatron.run import Run
-from shardmill_workers.checkpoint.frameworks.megatron.slots import EXPERTS
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.state import STEP, WEIGHT, Parameter, TrainingState
 from shardmill_workers.checkpoint.tensor.pickled import as_number
