@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from shardmill_workers.checkpoint.architectures.megatron_config import arguments_of
+from shardmill_workers.checkpoint.architectures.megatron_building import arguments_of
 from shardmill_workers.checkpoint.architectures.megatron_names import stacked
 from shardmill_workers.checkpoint.architectures.translation import as_saved_model, from_saved
 from shardmill_workers.checkpoint.frameworks.megatron.run import Run
