@@ -45,6 +45,12 @@ REQUESTS = {
     "from dcp": ConvertRequest(
         source="{inputs}/titan", destination="{out}/tag", format="safetensors"
     ),
+    **{
+        f"megatron to {form}": ConvertRequest(
+            source="{inputs}/megatron", destination="{out}/tag", format=form
+        )
+        for form in ("hf", "megatron")
+    },
     "inspect": InspectRequest(source=SOURCE, tensors=True),
     "verify": VerifyRequest(source=SOURCE),
     "preprocess": PreprocessRequest(**CORPUS, destination="{out}/corpus"),
@@ -104,6 +110,10 @@ def site(tmp_path_factory):
     inputs = tmp_path_factory.mktemp("inputs")
     upload(CHECKPOINT, inputs / "checkpoint")
     upload(REPOSITORY / "tests/data/frameworks/titan-llama-dp2/checkpoint", inputs / "titan")
+    upload(
+        REPOSITORY / "tests/data/frameworks/megatron-0.13-llama-dp2-tp2/checkpoint",
+        inputs / "megatron",
+    )
     words, chance = [f"word{number}" for number in range(500)], random.Random(1)
     with open(inputs / "corpus.jsonl", "w") as corpus:
         for _ in range(2500):
