@@ -150,6 +150,48 @@ def test_a_vocabulary_size_that_megatron_ignored_cuts_nothing(stated, step, tmp_
     assert config_in(tmp_path / "out")["vocab_size"] == 64
 
 
+def test_groups_whose_members_are_not_known_stay_in_megatron(step, tmp_path):
+    def add_group(common):
+        groups = common["optimizer"]["optimizer"]["param_groups"]
+        groups.append(groups[0] | {"max_lr": 0.5, "lr": 0.5})
+
+    rewrite(step / "common.pt", add_group)
+    with pytest.raises(UnsupportedError, match="whose members Megatron does not save"):
+        convert(step, tmp_path / "out", format="dcp")
+    for format in ("hf", "megatron"):
+        convert(step, tmp_path / format, format=format)
+        assert verify(step, tmp_path / format)["ok"]
+
+
+def test_settings_that_megatron_would_change_are_refused(tmp_path):
+    convert(RUN, tmp_path / "hf", format="hf")
+    convert(RUN, tmp_path / "dcp", format="dcp")
+    options = {"format": "megatron", "model": str(tmp_path / "hf")}
+
+    def changed(name, number, **settings):
+        tree = load_dcp(tmp_path / "dcp")
+        tree["optimizer"]["param_groups"][number].update(settings)
+        dcp.save(tree, checkpoint_id=tmp_path / name, no_dist=True)
+        return tmp_path / name
+
+    with pytest.raises(UnsupportedError, match="choose it with --lr"):
+        convert(changed("rates", 1, lr=0.5), tmp_path / "out", **options)
+    coupled = changed("coupled", 0, weight_decay=0.1, decoupled_weight_decay=False)
+    with pytest.raises(UnsupportedError, match="would go on as AdamW"):
+        convert(coupled, tmp_path / "out", **options)
+    flags = convert(tmp_path / "rates", tmp_path / "out", lr=0.25, **options)["megatron_flags"]
+    assert "--lr 0.25" in " ".join(flags)
+
+
+def test_no_flags_are_printed_that_would_build_another_model(step, tmp_path):
+    rewrite(step / "common.pt", lambda common: common.pop("args"))
+    model = CORE_CONFIG | {"scale_factor": 8.0, "old_context_len": 4096}
+    (step / "run_config.yaml").write_text(yaml.safe_dump({"model": model}))
+    result = convert(step, tmp_path / "out", format="megatron")
+    assert "--num-layers" not in result["megatron_flags"]
+    assert any("old_context_len" in warning for warning in result["warnings"])
+
+
 def test_the_loss_scale_stays(step, tmp_path):
     scaler = {"scale": torch.tensor([512.0]), "growth_tracker": 7, "hysteresis_tracker": 2}
     rewrite(step / "common.pt", lambda common: common["optimizer"].update(grad_scaler=scaler))

@@ -78,6 +78,8 @@ class TrainingState:
     """Whether the names are those of PEFT's adapter file."""
     no_optimizer: str | None = None
     """Why the optimizer's states, which were saved, are left out. The weights are still right."""
+    no_groups: str | None = None
+    """Why only its own framework knows which parameter has which group's settings."""
     no_untrained: str | None = None
     """Why some weights that are not trained are missing or wrong."""
     no_tensors: str | None = None

@@ -146,6 +146,8 @@ def to_saved(state: TrainingState, model: Model) -> TrainingState:
 
 def from_saved(state: TrainingState, model: Model, convention: Convention) -> TrainingState:
     """`state` is what `to_saved` gave."""
+    if state.no_groups:
+        raise UnsupportedError(state.no_groups)
     held, parameters = {parameter.name: parameter for parameter in state.parameters}, []
     for pairing in model.pairings(convention):
         parameters.append(_joined(held, pairing, model))

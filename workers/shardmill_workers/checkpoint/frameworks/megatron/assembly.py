@@ -11,7 +11,7 @@ from shardmill_workers.checkpoint.frameworks.megatron.slots import BUFFERS, Slot
 from shardmill_workers.checkpoint.state import STEP, WEIGHT, Parameter, TrainingState
 from shardmill_workers.checkpoint.tensor import Tensor
 from shardmill_workers.checkpoint.tensor.pickled import as_number
-from shardmill_workers.errors import UnsupportedError
+from shardmill_workers.errors import UnsupportedError, name_some
 from shardmill_workers.transfer.computed import RoundsTo
 
 States = dict[str, Tensor]
@@ -97,7 +97,8 @@ def _optimizer_step(run: Run) -> Any:
 def training_state(
     weights: Mapping[str, Tensor], states: Mapping[str, States], run: Run, left_out: Sequence[str]
 ) -> TrainingState:
-    parameters, step, is_unsure = [], _optimizer_step(run), False
+    parameters, step, unsure = [], _optimizer_step(run), []
+    groups = [_torch_settings(group, run) for group in run.groups] if states else []
     for key, weight in weights.items():
         parameter = Parameter(key, {WEIGHT: weight}, model_dtype=run.model_dtype or weight.dtype)
         if BUFFERS.search(key):
@@ -105,14 +106,15 @@ def training_state(
         elif own := states.get(key):
             parameter.states |= {WEIGHT if s == MASTER else s: tensor for s, tensor in own.items()}
             parameter.group, *others = _groups_of(key, weight, run) or [0]
-            parameter.scalars, is_unsure = {STEP: step}, is_unsure or bool(others)
+            parameter.scalars = {STEP: step}
+            unsure += [key] if any(groups[n] != groups[parameter.group] for n in others) else []
         elif states:
             parameter.role = "frozen"
         parameters.append(parameter)
     iteration = run.common.get("iteration")
     state = TrainingState(
         parameters,
-        groups=[_torch_settings(group, run) for group in run.groups] if states else [],
+        groups=groups,
         step=iteration if type(iteration) is int else None,
         samples=run.saved.get("consumed_train_samples"),
         arguments=run.saved if run.arguments["num_layers"] else None,
@@ -124,9 +126,9 @@ def training_state(
         state.left_out.append(SCHEDULE)
     if state.arguments is None:
         state.warnings.append("it has no settings of its model, to check a --model against")
-    if is_unsure:
-        state.warnings.append(
-            "the run has groups of settings whose members Megatron does not save; outside "
-            "Megatron, each parameter gets the first group that its usual rules allow"
+    if unsure:
+        state.no_groups = (
+            "the run has groups of settings whose members Megatron does not save, so those of "
+            f"{name_some(unsure)} are not known; --format megatron and --format hf still work"
         )
     return state

@@ -49,7 +49,7 @@ def _as_trained(state: TrainingState, warnings: list[str]) -> TrainingState:
     return replace(state, parameters=parameters)
 
 
-def _groups(state: TrainingState, warnings: list[str]) -> list[dict[str, Any]]:
+def _groups(state: TrainingState, has_new_rate: bool, warnings: list[str]) -> list[dict[str, Any]]:
     """Megatron has one rate, and decays all but the vectors."""
     members = [p for p in state.having("trained") if p.group is not None]
     used = [plain_settings(state.groups[n]) for n in sorted({p.group or 0 for p in members})]
@@ -64,10 +64,15 @@ def _groups(state: TrainingState, warnings: list[str]) -> list[dict[str, Any]]:
 
     if others := [p.name for p in members if not is_decayed_alike(p)]:
         warnings.append(f"Megatron decays all matrices and no vectors, unlike {name_some(others)}")
-    if len({group.get("lr") for group in used}) > 1:
-        warnings.append("the groups have different rates; Megatron takes the first for all")
+    if len({group.get("lr") for group in used}) > 1 and not has_new_rate:
+        raise UnsupportedError(
+            "the groups have different rates, and Megatron has one for all; choose it with --lr"
+        )
     if decay and first.get("decoupled_weight_decay", first.get("adam_w_mode")) is False:
-        warnings.append("the run added its weight decay to the gradient; Megatron decouples it")
+        raise UnsupportedError(
+            "the run added its weight decay to the gradient, and Megatron would go on as AdamW; "
+            "export it with --format hf, and convert that"
+        )
     settings = {
         "lr_mult": 1.0,
         "is_decoupled_lr": False,
@@ -82,12 +87,14 @@ def _groups(state: TrainingState, warnings: list[str]) -> list[dict[str, Any]]:
     return [settings | {"wd_mult": mult, "weight_decay": decay * mult} for mult in (1.0, 0.0)]
 
 
-def as_megatron(state: TrainingState, warnings: list[str]) -> tuple[TrainingState, Run]:
+def as_megatron(
+    state: TrainingState, has_new_rate: bool, warnings: list[str]
+) -> tuple[TrainingState, Run]:
     state, model = as_saved_model(state)
     arguments, groups = arguments_of(model), []
     if any(len(parameter.states) > 1 for parameter in state.parameters) and state.groups:
         state = _as_trained(state, warnings)
-        groups = _groups(state, warnings)
+        groups = _groups(state, has_new_rate, warnings)
     else:
         weights = [replace(p, states={WEIGHT: p.weight}, role="trained") for p in state.parameters]
         state = replace(state, parameters=weights, groups=[], step=None, samples=None)

@@ -205,20 +205,24 @@ def _common_state(
     return common, settings
 
 
+def _without_flags(run: Run) -> list[str]:
+    return [key for key, usual in _WITHOUT_FLAGS.items() if run.saved.get(key, usual) != usual]
+
+
 def _warnings(run: Run, state: TrainingState) -> Iterator[str]:
     if state.groups and run.saved.get("consumed_train_samples") is None:
         yield (
             "the source does not say how many samples it consumed, so Megatron's schedule "
             "starts anew and it skips step x batch samples; that needs --train-iters"
         )
-    if odd := [key for key, usual in _WITHOUT_FLAGS.items() if run.saved.get(key, usual) != usual]:
-        yield f"Megatron-LM has no flags for the run's {name_some(odd)}; keep the run's own config"
+    if odd := _without_flags(run):
+        yield f"no flags build a model with this {name_some(odd)}; keep the run's own config"
 
 
 async def write_megatron(source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
     state, run, warnings = source.state, source.state.native, list[str]()
     if not isinstance(run, Run):
-        state, run = as_megatron(state, warnings)
+        state, run = as_megatron(state, request.lr is not None, warnings)
     if any(".mtp_model_layer." in parameter.name for parameter in state.parameters):
         raise UnsupportedError(
             "torch_dist has other names for this format's layers of multi-token prediction; "
@@ -240,7 +244,8 @@ async def write_megatron(source: Source, request: ConvertRequest, reader: Reader
 
     settings |= {"finetune": True} if is_release else {}
     settings |= {"ckpt_format": "torch_dist", "load": request.destination}
-    flags = model_flags(run.arguments) if run.arguments["num_layers"] else []
+    is_expressible = run.arguments["num_layers"] and not _without_flags(run)
+    flags = model_flags(run.arguments) if is_expressible else []
     flags += [word for key, value in settings.items() for word in flag_of(key, value)]
     files.result, files.warnings = {"megatron_flags": flags}, [*warnings, *_warnings(run, state)]
     is_latent = has_latent_attention(parameter.name for parameter in state.parameters)
