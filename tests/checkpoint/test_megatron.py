@@ -192,6 +192,14 @@ def test_no_flags_are_printed_that_would_build_another_model(step, tmp_path):
     assert any("old_context_len" in warning for warning in result["warnings"])
 
 
+def test_the_flags_of_a_moved_output_load_it_where_it_is(tmp_path):
+    convert(RUN, tmp_path / "first", format="megatron")
+    moved = (tmp_path / "first").rename(tmp_path / "moved")
+    result = convert(RUN, moved, format="megatron", if_needed=True)
+    assert not result["converted"]
+    assert result["megatron_flags"][-2:] == ["--load", str(moved)]
+
+
 def test_the_loss_scale_stays(step, tmp_path):
     scaler = {"scale": torch.tensor([512.0]), "growth_tracker": 7, "hysteresis_tracker": 2}
     rewrite(step / "common.pt", lambda common: common["optimizer"].update(grad_scaler=scaler))

@@ -23,6 +23,8 @@ class OutputFiles:
     """The outputs that are a framework's own files, and hold no tensors of the state."""
     bundle: Literal["run", "model"] | None = None
     """Which of the files beside the source are still to be brought along."""
+    advice: dict[str, Any] = field(default_factory=dict)
+    """The fields of the result that name its location. The record, which moves along, has none."""
     holds: TrainingState | None = None
     """What reading it back gives, if that is not the state that the writer was given."""
 

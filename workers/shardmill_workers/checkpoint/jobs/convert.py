@@ -90,6 +90,7 @@ async def plan_conversion(request: ConvertRequest) -> Plan:
         return await nothing_to_convert(opened, request, result | fitting)
     refuse_overlap(source, reader, request)
     files = await produce(source, request, reader)
+    result |= files.advice
     origin = provenance.origin(source.state, request, patterns, files.side_files)
     if request.if_needed and (earlier := await earlier_output(request, origin, files)):
         return await nothing_to_convert(opened, request, result | earlier)

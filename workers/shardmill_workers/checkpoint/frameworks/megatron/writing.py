@@ -247,7 +247,7 @@ async def write_megatron(source: Source, request: ConvertRequest, reader: Reader
     is_expressible = run.arguments["num_layers"] and not _without_flags(run)
     flags = model_flags(run.arguments) if is_expressible else []
     flags += [word for key, value in settings.items() for word in flag_of(key, value)]
-    files.result, files.warnings = {"megatron_flags": flags}, [*warnings, *_warnings(run, state)]
+    files.advice, files.warnings = {"megatron_flags": flags}, [*warnings, *_warnings(run, state)]
     is_latent = has_latent_attention(parameter.name for parameter in state.parameters)
     state = state.renamed({p.name: spellings(p.name, is_latent)[0] for p in state.parameters})
     files.holds = replace(state, left_out=[item for item in state.left_out if item != SCHEDULE])
