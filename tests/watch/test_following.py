@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import time
 
 import pytest
 
@@ -152,6 +153,24 @@ def test_a_step_saved_again_is_converted_again_and_outlives_those_rolled_back(ru
     assert names(out) == ["3", "4"]
     for step in names(out):
         assert_same_bits(read_weights(out / step), weight_truth("z2-sgd"))
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_a_new_lower_step_is_kept_beside_the_highest(is_stopped, run, out):
+    """It may come of a roll-back, or be a copy that arrived late."""
+    for step in (10, 20, 30):
+        save(TAG, run / f"global_step{step}")
+    watch = Watch(run, out / "{step}", keep=2).until({10: REMOVED, 20: DONE, 30: DONE})
+    stays = {5: [5, 20, 30], 6: [5, 6, 20, 30], 7: [6, 7, 20, 30], 31: [7, 30, 31], 32: [31, 32]}
+    for step, expected in stays.items():
+        time.sleep(0.02)  # file times are coarse
+        save(TAG, run / f"global_step{step}")
+        if is_stopped:
+            watch = Watch(run, out / "{step}", keep=2)
+            asyncio.run(watch.follower.conversions.adopt_outputs())
+        before = len(watch.jobs)
+        watch.until(lambda w=watch, step=step: w.states.get(step) in (DONE, REMOVED)).look(3)
+        assert sorted(map(int, names(out))) == expected and len(watch.jobs) == before + 1
 
 
 def test_half_of_a_second_save_is_not_mixed_with_the_first(run, out, patient):

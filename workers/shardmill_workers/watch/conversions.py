@@ -21,18 +21,21 @@ class Conversions:
         """Learn from their records what an earlier watch of the same name has done."""
         found, ledger, keep = await self._outputs.find(), self._ledger, self._request.keep
         ledger.steps = {step.number: step for step in found}
-        ledger.era = max((step.era for step in found), default=0)
-        ledger.done_below = min(ledger.steps) if keep and len(found) >= keep else 0
+        if not (outputs := ledger.with_output()):
+            return
+        ledger.era, ledger.is_era_doubtful = outputs[-1].era, outputs[-1].is_era_doubtful
+        ledger.done_at = await self._outputs.written_at(outputs[-1].number)
+        if keep and len(found) >= keep:
+            for number in {step.era: step.number for step in reversed(outputs)}.values():
+                ledger.done_before.append((number, await self._outputs.written_at(number)))
 
-    async def order(self, step: Step, save: str) -> None:
+    async def order(self, step: Step, save: str, began: float) -> None:
         request, ledger = self._request, self._ledger
         record = await self._outputs.record(step.number)
         is_own = self._outputs.own_step(step.number, record) is not None
-        # The run has gone back if it saves a step anew, after it had saved a later one.
-        later = (s for s in ledger.steps.values() if s.save and s.number > step.number)
-        ledger.era += step.save not in (None, save) and any(s.era == ledger.era for s in later)
+        self._notice_roll_back(step, save, began)
         step.retries = step.retries if save == step.save else 0
-        step.era, step.save = ledger.era, save
+        step.era, step.is_era_doubtful, step.save = ledger.era, ledger.is_era_doubtful, save
         fields = {
             "source": step.source,
             "watch": self._outputs.mark(step),
@@ -43,6 +46,16 @@ class Conversions:
         }
         step.state, step.job = "converting", None
         step.order = {"key": uuid.uuid4().hex, "fields": fields}
+
+    def _notice_roll_back(self, step: Step, save: str, began: float) -> None:
+        """The run has gone back if it saves a step after it had saved a later one."""
+        ledger, is_new = self._ledger, step.save is None
+        given = (s for s in ledger.steps.values() if s.save and s.era == ledger.era)
+        later = [s for s in given if s.number > step.number]
+        if is_new:
+            later = [s for s in later if began > (s.saved_at or ledger.done_at)]
+        if later and save != step.save:
+            ledger.era, ledger.is_era_doubtful = ledger.era + 1, is_new
 
     async def submit(self, step: Step) -> None:
         assert step.order is not None
@@ -97,7 +110,7 @@ class Conversions:
 
     async def remove_old(self) -> None:
         faults = []
-        for step in self._ledger.with_output()[:-keep] if (keep := self._request.keep) else ():
+        for step in self._ledger.outdated(keep) if (keep := self._request.keep) else ():
             if step.state == "converting" or self._host.is_in_use(step.number):
                 continue
             await self._store()  # which shows that the watch is still ours

@@ -105,7 +105,7 @@ class Follower:
         for folder in sorted(due, key=_in_turn):
             await self._guarded(folder, self._visit(folder))
         if all(sight.is_settled or sight.verdict for sight in sights.values()):
-            self._ledger.done_below = 0
+            self._ledger.done_before = []
 
     def _likely_next(self) -> set[str]:
         """After a roll-back, saves go on in folders that exist already."""
@@ -188,7 +188,7 @@ class Follower:
                 step.detail = verdict["detail"]
         elif verdict["save"] == step.save and step.state in ("converted", "removed"):
             _settle(step, folder, sight, verdict)
-        elif step.save is None and number < self._ledger.done_below:
+        elif step.save is None and self._ledger.was_done(number, verdict["oldest"]):
             step.state, step.save = "removed", verdict["save"]
             _settle(step, folder, sight, verdict)
         else:
@@ -206,7 +206,7 @@ class Follower:
         return await untracked(folder, step.number, verdict["newest"])
 
     async def _convert(self, step: Step, sight: _Sight, verdict: Verdict) -> None:
-        await self.conversions.order(step, verdict["save"])
+        await self.conversions.order(step, verdict["save"], verdict["oldest"])
         _settle(step, step.source, sight, verdict)
         await self._guarded("job", self.conversions.submit(step))
 

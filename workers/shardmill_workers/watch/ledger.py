@@ -27,6 +27,8 @@ class Step:
     """The source's files, as they were then."""
     era: int = 0
     """How many roll-backs came before it. Outputs age by this first, and then by their number."""
+    is_era_doubtful: bool = False
+    """The era began with a lower step that was new: a roll-back, or a copy that came late."""
     has_output: bool = False
     retries: int = 0
     order: dict[str, Any] | None = None
@@ -45,9 +47,12 @@ class Step:
 class Ledger:
     steps: dict[int, Step] = field(default_factory=dict)
     era: int = 0
+    is_era_doubtful: bool = False
     converted: int = 0
-    done_below: int = 0
-    """An earlier watch has converted and removed the lower steps that the run had at the start."""
+    done_before: list[tuple[int, float]] = field(default_factory=list)
+    """An earlier watch has converted and removed what lies below such a step and time."""
+    done_at: float = 0.0
+    """When it wrote its last output."""
     faults: list[str] = field(default_factory=list)
     """What went wrong in the latest look."""
 
@@ -75,6 +80,16 @@ class Ledger:
     def with_output(self) -> list[Step]:
         """The oldest first."""
         return sorted((s for s in self.in_order() if s.has_output), key=lambda step: step.era)
+
+    def was_done(self, number: int, saved_at: float) -> bool:
+        return any(number < step and saved_at <= time for step, time in self.done_before)
+
+    def outdated(self, keep: int) -> list[Step]:
+        """While it is in doubt which outputs are the newest, those of both readings stay."""
+        outputs = self.with_output()
+        is_doubtful = bool(outputs) and outputs[-1].is_era_doubtful
+        highest = sorted(step.number for step in outputs)[-keep:] if is_doubtful else []
+        return [step for step in outputs[:-keep] if step.number not in highest]
 
     def counts(self) -> dict[str, int]:
         return dict(Counter(step.state for step in self.steps.values()))

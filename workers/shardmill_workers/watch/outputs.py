@@ -16,7 +16,7 @@ from shardmill_workers.storage import locations
 from shardmill_workers.watch.ledger import Step
 from shardmill_workers.watch.request import WatchRequest
 
-_MARK = re.compile(r"(\w+):([0-9]{1,9}):(\w+)")
+_MARK = re.compile(r"(\w+):([0-9]{1,9})(\??):(\w+)")
 
 
 def lasting_name(request: WatchRequest) -> str:
@@ -34,7 +34,7 @@ class Outputs:
         return with_step(self._template, number)
 
     def mark(self, step: Step) -> str:
-        return f"{self._owner}:{step.era}:{step.save}"
+        return f"{self._owner}:{step.era}{'?' * step.is_era_doubtful}:{step.save}"
 
     async def record(self, number: int) -> dict[str, Any] | None:
         return await read_record(self.folder(number))
@@ -43,8 +43,13 @@ class Outputs:
         mark = _MARK.fullmatch(str((record or {}).get("watch")))
         if not record or not mark or mark[1] != self._owner or record.get("step") != number:
             return None
-        source, era = str(record.get("source_location")), int(mark[2])
-        return Step(number, source, "converted", save=mark[3], era=era, has_output=True)
+        step = Step(number, str(record.get("source_location")), "converted", has_output=True)
+        step.era, step.is_era_doubtful, step.save = int(mark[2]), bool(mark[3]), mark[4]
+        return step
+
+    async def written_at(self, number: int) -> float:
+        file = await storage.stat(locations.join(self.folder(number), RECORD_FILE))
+        return file.modified if file else 0.0
 
     async def find(self) -> list[Step]:
         """What a watch of the same name has left, as far as the store lets one look."""
