@@ -1,6 +1,7 @@
 """Which checkpoints a watch converts, and when."""
 
 import asyncio
+import os
 import shutil
 import time
 
@@ -153,6 +154,19 @@ def test_a_step_saved_again_is_converted_again_and_outlives_those_rolled_back(ru
     assert names(out) == ["3", "4"]
     for step in names(out):
         assert_same_bits(read_weights(out / step), weight_truth("z2-sgd"))
+
+
+def test_a_restart_does_not_bring_back_what_was_rolled_back(run, out):
+    for step in (1, 2, 3):
+        for file in save(TAG, run / f"global_step{step}").iterdir():
+            os.utime(file, (step, step))
+    watch = Watch(run, out / "{step}", keep=1).until({1: REMOVED, 2: REMOVED, 3: DONE})
+    shutil.rmtree(run / "global_step2")
+    save(OTHER_TAG, run / "global_step2")
+    watch.until(rolled_back := {1: REMOVED, 2: DONE, 3: REMOVED})
+    again = Watch(run, out / "{step}", keep=1)
+    asyncio.run(again.follower.conversions.adopt_outputs())
+    assert not again.until(rolled_back).look(3).jobs and names(out) == ["2"]
 
 
 @pytest.mark.parametrize("is_stopped", [False, True])

@@ -1,5 +1,6 @@
 """A watch's jobs, one at a time, and the removal of the outputs that have grown old."""
 
+import sys
 import uuid
 
 from shardmill_workers.errors import ShardmillError
@@ -26,8 +27,15 @@ class Conversions:
         ledger.era, ledger.is_era_doubtful = outputs[-1].era, outputs[-1].is_era_doubtful
         ledger.done_at = await self._outputs.written_at(outputs[-1].number)
         if keep and len(found) >= keep:
-            for number in {step.era: step.number for step in reversed(outputs)}.values():
-                ledger.done_before.append((number, await self._outputs.written_at(number)))
+            for first in {step.era: step for step in reversed(outputs)}.values():
+                await self._note_done_before(first)
+
+    async def _note_done_before(self, first: Step) -> None:
+        """Before an era's first output came its lower steps, and all that was rolled back."""
+        done = self._ledger.done_before
+        done.append((first.number, await self._outputs.written_at(first.number)))
+        if first.era and not first.is_era_doubtful:
+            done.append((sys.maxsize, await self._outputs.saved_at(first.number)))
 
     async def order(self, step: Step, save: str, began: float) -> None:
         request, ledger = self._request, self._ledger

@@ -4,6 +4,7 @@ import hashlib
 import re
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from shardmill_workers import storage
@@ -50,6 +51,13 @@ class Outputs:
     async def written_at(self, number: int) -> float:
         file = await storage.stat(locations.join(self.folder(number), RECORD_FILE))
         return file.modified if file else 0.0
+
+    async def saved_at(self, number: int) -> float:
+        """When the output's source was saved, rounded down to a second."""
+        record = await self.record(number) or {}
+        with suppress(ValueError):
+            return datetime.fromisoformat(str(record.get("saved_at"))).timestamp()
+        return 0.0
 
     async def find(self) -> list[Step]:
         """What a watch of the same name has left, as far as the store lets one look."""
