@@ -1,6 +1,7 @@
 """A watch as a daemon's job, and as a command."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -145,6 +146,31 @@ def test_the_command_calls_its_hook_for_each_step_and_goes_on_after_a_stop(tmp_p
     calls = list(map(json.loads, log.read_text().splitlines()))
     assert calls == [[step, ["pytorch_model.bin", "shardmill.json"]] for step in "1234"]
     assert not (tmp_path / "injected").exists()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_hooks_that_a_stop_cut_short_run_at_the_next_start(stop, tmp_path):
+    for step in (1, 2, 3):
+        save(TAG, tmp_path / f"run/global_step{step}")
+    (log := tmp_path / "log").touch()
+    command = [sys.executable, "-m", "shardmill", "watch", "run", "eval/{step}", "--keep=1"]
+    command += ["--format=torch", "--interval=0.1", "--workers=1", "--on-done"]
+
+    def watch(then, is_due):
+        hook = f"""sh -c 'test -f "$0/pytorch_model.bin" && echo $1 >>log; {then}'"""
+        with subprocess.Popen([*command, hook], cwd=tmp_path, start_new_session=True) as process:
+            try:
+                wait_until(lambda: process.poll() or is_due())
+            finally:
+                os.killpg(process.pid, stop)
+        return log.read_text().split()
+
+    def is_held_at_the_second():
+        is_converted = (tmp_path / "eval/3/shardmill.json").exists()
+        return is_converted and not any(tmp_path.glob("eval/*-work")) and "2" in log.read_text()
+
+    assert watch("test $1 = 1 || exec sleep 600", is_held_at_the_second) == ["1", "2"]
+    assert watch("true", lambda: names(tmp_path / "eval") == ["3"]) == ["1", "2", "2", "3"]
 
 
 @pytest.mark.parametrize(

@@ -1,27 +1,25 @@
-"""Runs a watch in this process. The outputs' records are all that it remembers over a restart."""
+"""Runs a watch in this process. Over a restart it remembers only what lies with its outputs."""
 
 import asyncio
 import os
-import shlex
-import shutil
 import signal
-import subprocess
 import traceback
 from contextlib import suppress
 
 from shardmill.cli.convert import show
+from shardmill.cli.on_done import OnDone
 from shardmill.cli.progress import ProgressDisplay
 from shardmill.cli.terminal import print_json, printing_safely, tell
 from shardmill.jobs.record import describe_error
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.concurrency import cancel_and_wait
 from shardmill_workers.engines.base import Engine
-from shardmill_workers.errors import ShardmillError, StorageError, UsageError
+from shardmill_workers.errors import ShardmillError, StorageError
 from shardmill_workers.pipeline.runner import JobControl, JobResult, run_job
 from shardmill_workers.watch.follower import Follower
 from shardmill_workers.watch.host import Outcome
 from shardmill_workers.watch.ledger import Ledger
-from shardmill_workers.watch.outputs import lasting_name
+from shardmill_workers.watch.outputs import Outputs, lasting_name
 from shardmill_workers.watch.request import WatchRequest
 
 _REFRESH_SECONDS = 0.1
@@ -31,52 +29,45 @@ def watch_here(
     request: WatchRequest, engine: Engine, on_done: str | None, *, as_json: bool, quiet: bool
 ) -> int:
     """Return the exit status."""
-    host = _Host(engine, None if on_done is None else _words(on_done), as_json, quiet)
+    outputs = Outputs(request.destination, lasting_name(request))
+    hook = None if on_done is None else OnDone(on_done, outputs, as_json)
+    host = _Host(engine, hook, as_json, quiet)
     request.preload()
     if not quiet:
         tell(f"watching {request.source}; Ctrl-C stops")
-    return asyncio.run(host.watch(request))
-
-
-def _words(command: str) -> list[str]:
-    try:
-        words = shlex.split(command)
-    except ValueError as error:
-        raise UsageError(f"--on-done cannot be read: {error}") from None
-    if not words or shutil.which(words[0]) is None:
-        raise UsageError(f"--on-done must begin with a program that can be run: {command!r}")
-    return words
+    return asyncio.run(host.watch(request, outputs.owner))
 
 
 class _Host:
-    def __init__(self, engine: Engine, hook: list[str] | None, as_json: bool, quiet: bool) -> None:
+    def __init__(self, engine: Engine, hook: OnDone | None, as_json: bool, quiet: bool) -> None:
         self._engine, self._hook, self._as_json, self._quiet = engine, hook, as_json, quiet
         self._ledger = Ledger()
         self._control = JobControl()
         self._job: asyncio.Task[Outcome] | None = None
-        self._due: asyncio.Queue[tuple[str, int]] = asyncio.Queue()
-        self._in_use: set[int] = set()
         self._warnings: list[str] = []
         self._stopped_by = 0
 
-    async def watch(self, request: WatchRequest) -> int:
+    async def watch(self, request: WatchRequest, name: str) -> int:
         async with self._engine as engine:
-            name = JobControl(id=lasting_name(request))
-            follower = Follower(request, self, engine, name, self._ledger)
+            follower = Follower(request, self, engine, JobControl(id=name), self._ledger)
             await follower.conversions.adopt_outputs()
-            chores = [asyncio.create_task(each) for each in (follower.follow(), self._run_hooks())]
+            chores = []
+            if self._hook:
+                await self._hook.resume(self._ledger.steps)
+                chores.append(asyncio.create_task(self._hook.run_forever()))
+            chores.append(asyncio.create_task(follower.follow()))
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                     asyncio.get_running_loop().add_signal_handler(
-                        number, self._stop, chores[1], number
+                        number, self._stop, chores[0], number
                     )
             ended, _ = await asyncio.wait(chores, return_when=asyncio.FIRST_COMPLETED)
             await cancel_and_wait([*chores, *filter(None, [self._job])])
         for chore in ended:
             if not chore.cancelled():
                 chore.result()
-        if self._in_use:
-            tell(f"warning: --on-done has not finished for the steps {sorted(self._in_use)}")
+        if self._hook and (steps := sorted(self._hook.unfinished)):
+            tell(f"warning: --on-done has not finished for the steps {steps}")
         tell("stopped; the same command goes on from here")
         return 128 + self._stopped_by
 
@@ -94,11 +85,15 @@ class _Host:
         return key
 
     async def _convert(self, request: ConvertRequest, step: int) -> Outcome:
+        if self._hook:
+            await self._hook.expect(step)
         try:
             result = await self._with_progress(request)
         except Exception as error:
             if not isinstance(error, ShardmillError):
                 traceback.print_exception(error)
+            if self._hook:
+                await self._hook.forget(step)
             return Outcome(
                 "failed", describe_error(error)["detail"], isinstance(error, StorageError)
             )
@@ -108,8 +103,9 @@ class _Host:
             else:
                 show({**result, "if_needed": False})
         if self._hook and result["converted"]:
-            self._in_use.add(step)
-            self._due.put_nowait((result["folder"], step))
+            self._hook.queue(step)
+        elif self._hook:
+            await self._hook.forget(step)
         return Outcome("succeeded")
 
     async def _with_progress(self, request: ConvertRequest) -> JobResult:
@@ -137,33 +133,4 @@ class _Host:
                 tell(f"warning: {warning}")
 
     def is_in_use(self, number: int) -> bool:
-        return number in self._in_use
-
-    async def _run_hooks(self) -> None:
-        """One at a time, beside the conversions, which a long evaluation must not hold up."""
-        while True:
-            folder, step = await self._due.get()
-            if fault := await self._run_hook(folder, str(step)):
-                tell(f"warning: step {step}: --on-done {fault}")
-            self._in_use.discard(step)
-
-    async def _run_hook(self, folder: str, step: str) -> str | None:
-        variables = {**os.environ, "SHARDMILL_FOLDER": folder, "SHARDMILL_STEP": step}
-        streams = {"stdin": subprocess.DEVNULL, "stdout": 2 if self._as_json else None}
-        try:
-            process = await asyncio.create_subprocess_exec(
-                *(self._hook or ()),
-                folder,
-                step,
-                env=variables,
-                **streams,  # type: ignore[arg-type]
-            )
-        except OSError as error:
-            return f"could not be run: {error.strerror}"
-        try:
-            status = await process.wait()
-        except asyncio.CancelledError:
-            with suppress(ProcessLookupError):
-                process.terminate()
-            raise
-        return f"ended with status {status}" if status else None
+        return self._hook is not None and number in self._hook.unfinished

@@ -29,20 +29,21 @@ def lasting_name(request: WatchRequest) -> str:
 
 class Outputs:
     def __init__(self, template: str, owner: str) -> None:
-        self._template, self._owner = template, owner
+        self._template, self.owner = template, owner
+        self.above = fixed_part(template).rpartition("/")[0] or "/"
 
     def folder(self, number: int) -> str:
         return with_step(self._template, number)
 
     def mark(self, step: Step) -> str:
-        return f"{self._owner}:{step.era}{'?' * step.is_era_doubtful}:{step.save}"
+        return f"{self.owner}:{step.era}{'?' * step.is_era_doubtful}:{step.save}"
 
     async def record(self, number: int) -> dict[str, Any] | None:
         return await read_record(self.folder(number))
 
     def own_step(self, number: int, record: dict[str, Any] | None) -> Step | None:
         mark = _MARK.fullmatch(str((record or {}).get("watch")))
-        if not record or not mark or mark[1] != self._owner or record.get("step") != number:
+        if not record or not mark or mark[1] != self.owner or record.get("step") != number:
             return None
         step = Step(number, str(record.get("source_location")), "converted", has_output=True)
         step.era, step.is_era_doubtful, step.save = int(mark[2]), bool(mark[3]), mark[4]
@@ -61,9 +62,9 @@ class Outputs:
 
     async def find(self) -> list[Step]:
         """What a watch of the same name has left, as far as the store lets one look."""
-        above, found = fixed_part(self._template).rpartition("/")[0] or "/", list[Step]()
+        found: list[Step] = []
         with suppress(StorageError):
-            for folder in (await storage.list_folder(above)).folders:
+            for folder in (await storage.list_folder(self.above)).folders:
                 if (number := step_at(self._template, folder)) is not None:
                     with suppress(ShardmillError):
                         found += filter(None, [self.own_step(number, await self.record(number))])
