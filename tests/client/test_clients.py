@@ -3,10 +3,8 @@
 import asyncio
 import inspect
 import json
-import threading
 import time
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
@@ -21,6 +19,7 @@ from shardmill import (
 )
 from shardmill.api.examples import JOB, PROBLEM
 from tests.support.daemon import PATIENCE_SECONDS, Daemon
+from tests.support.http_mock import Answer, serving
 from tests.support.scripted import HELD_AT, MAIN, assert_whole, hold
 
 
@@ -55,26 +54,15 @@ def answering(*answers):
     """A server that gives each (status, body, headers) in turn; None drops the connection."""
     waiting, received = list(answers), []
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            received.append((time.monotonic(), self.headers, body))
-            if answer := waiting.pop(0):
-                status, content, headers = answer
-                self.send_response(status)
-                for name, value in headers.items():
-                    self.send_header(name, value)
-                self.end_headers()
-                self.wfile.write(json.dumps(content).encode())
+    def respond(request):
+        received.append((time.monotonic(), request.headers, request.body))
+        if not (answer := waiting.pop(0)):
+            raise ConnectionError
+        status, content, headers = answer
+        return Answer(status, json.dumps(content).encode(), headers)
 
-        do_POST = do_GET
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield f"127.0.0.1:{server.server_port}", received
-        finally:
-            server.shutdown()
+    with serving(respond) as port:
+        yield f"127.0.0.1:{port}", received
 
 
 def test_a_jobs_whole_life(daemon, connect, tmp_path):

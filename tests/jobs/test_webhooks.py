@@ -3,14 +3,13 @@
 import base64
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from shardmill import JobSummary
 from tests.support.daemon import PATIENCE_SECONDS, Daemon, metric, wait_until
+from tests.support.http_mock import Answer, serving
 from tests.support.scripted import MAIN, hold
 
 SECRET, NEXT_SECRET, OTHER_SECRET = (
@@ -24,29 +23,23 @@ def receiver(*statuses):
     """Answers with these in turn, and then with 204. None is no answer."""
     waiting, posts, closing = list(statuses), [], threading.Event()
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            status = waiting.pop(0) if waiting else 204
-            posts.append(SimpleNamespace(path=self.path, headers=dict(self.headers), body=body))
-            if status is None:
-                closing.wait()
-                return
-            self.send_response(status)
-            self.send_header("Location", "/elsewhere")
-            self.end_headers()
+    def respond(request):
+        status = waiting.pop(0) if waiting else 204
+        posts.append(request)
+        if status is None:
+            closing.wait()
+            raise ConnectionError
+        return Answer(status, headers={"Location": "/elsewhere"})
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with serving(respond) as port:
         try:
-            yield f"http://127.0.0.1:{server.server_port}/hooks/hunter2", posts
+            yield f"http://127.0.0.1:{port}/hooks/hunter2", posts
         finally:
             closing.set()
-            server.shutdown()
 
 
 def event(post, secret=SECRET):
-    return Webhook(secret).verify(post.body, post.headers)
+    return Webhook(secret).verify(post.body, dict(post.headers))
 
 
 def wait_for_delivery(daemon):
