@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from shardmill_workers.checkpoint.state import TrainingState
+from shardmill_workers.checkpoint.state import Parameter, TrainingState
 from shardmill_workers.errors import ShardmillError, UnsupportedError, name_some
 
 _INNER_WRAPPERS = re.compile(
@@ -19,6 +19,11 @@ _MOST_HEAD_MATRICES = 4
 
 def names_in(state: TrainingState) -> list[str]:
     return [*(parameter.name for parameter in state.parameters), *state.aliases]
+
+
+def under_every_name(state: TrainingState) -> dict[str, Parameter]:
+    held = {parameter.name: parameter for parameter in state.parameters}
+    return held | {name: held[to] for name, to in state.aliases.items() if to in held}
 
 
 def strip_prefix(names: Collection[str], prefix: str | None) -> dict[str, str]:

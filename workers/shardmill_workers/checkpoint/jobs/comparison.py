@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardmill_workers.checkpoint.architectures.prefixes import under_every_name
 from shardmill_workers.checkpoint.frameworks.interface import Copy
 from shardmill_workers.checkpoint.state import (
     STEP,
@@ -36,11 +37,6 @@ def values_of(state: TrainingState, suffix: str = "") -> Values:
 
 def _scanned(name: str, tensor: Tensor) -> Content:
     return Scanned(tensor.content, tensor.dtype, name) if tensor.dtype.is_float else tensor.content
-
-
-def _weights(state: TrainingState) -> dict[str, Parameter]:
-    stored = {parameter.name: parameter for parameter in state.parameters}
-    return stored | {name: stored[to] for name, to in state.aliases.items() if to in stored}
 
 
 @dataclass
@@ -101,7 +97,7 @@ class Reading:
     def compare_states(self, expected: TrainingState, found: TrainingState) -> None:
         """The optimizers only if both have one. Any one name of a tied tensor will do."""
         with_optimizer = expected.has_optimizer and found.has_optimizer
-        own, other = _weights(expected), _weights(found)
+        own, other = under_every_name(expected), under_every_name(found)
         self.different |= {name: "is not in the source" for name in other if name not in own}
         paired = {
             (own[name].name, other[name].name): name for name in reversed(own) if name in other

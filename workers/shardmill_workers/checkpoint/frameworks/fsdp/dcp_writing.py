@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from shardmill_workers.checkpoint.architectures.prefixes import names_in
 from shardmill_workers.checkpoint.containers.dcp_writer import DcpWriter
 from shardmill_workers.checkpoint.containers.folder import TRAINER_STATE, Folder
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
@@ -88,14 +89,13 @@ def _add_optimizer(writer: DcpWriter, state: TrainingState, is_scheduled: bool) 
 async def _trainer_folder(source: Source, state: TrainingState, reader: Reader) -> OutputFiles:
     files, model, optimizer = OutputFiles([], [], bundle="run"), DcpWriter(), DcpWriter()
     home = await Folder.read(source.home)
-    names = [*(parameter.name for parameter in state.parameters), *state.aliases]
     is_trainers = TRAINER_STATE in home.files
     trained = {
         name: lora.saved_name(name)
         for name in state.named("trained")
         if is_trainers and state.groups
     }
-    _add_model(model, state.renamed({name: trained.get(name, name) for name in names}))
+    _add_model(model, state.renamed({name: trained.get(name, name) for name in names_in(state)}))
     if is_trainers and len(state.groups) == 1:
         # It always has a group without decay, which DeepSpeed drops if it is empty, as LoRA's is.
         groups = [*state.groups, state.groups[0] | {"weight_decay": 0.0}]

@@ -8,10 +8,10 @@ from shardmill_workers.checkpoint.architectures.prefixes import (
     names_in,
     several_models,
     split_off,
+    under_every_name,
     unwrapped,
     usual_prefix,
 )
-from shardmill_workers.checkpoint.frameworks.huggingface.fitting import under_every_name
 from shardmill_workers.checkpoint.frameworks.huggingface.publishing import chosen_part
 from shardmill_workers.checkpoint.state import Parameter, TrainingState
 from shardmill_workers.errors import UnsupportedError, name_some

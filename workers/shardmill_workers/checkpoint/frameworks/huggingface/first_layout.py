@@ -16,12 +16,11 @@ def first_layout(state: TrainingState, request: ConvertRequest, has_adapter: boo
         export = own_weights(state, request)
         return OutputFiles([], [], holds=weights_only(export.tensors, export.aliases))
     export = own_weights(state, replace(request, trainable_only=False, strip_prefix=None))
-    held = export.tensors | {name: export.tensors[to] for name, to in export.aliases.items()}
     trained = set(state.named("trained"))
     adapter = next(name for name in trained if ".lora_" in name).split(".lora_")[1].split(".")[1]
     tensors = {
         file_key(name[name.index(PEFT_PREFIX) :]): tensor
-        for name, tensor in held.items()
+        for name, tensor in export.untied().tensors.items()
         if name in trained or (file_key(name) != name and f".{adapter}." in f"{name}.")
     }
     return OutputFiles([], [], holds=weights_only(tensors, {}))

@@ -8,6 +8,7 @@ from typing import Any
 
 from shardmill_workers.checkpoint.architectures.families import DEEPSEEK_V3
 from shardmill_workers.checkpoint.architectures.model import Model, model_of
+from shardmill_workers.checkpoint.architectures.prefixes import under_every_name
 from shardmill_workers.checkpoint.architectures.translation import HEAD_NAME, from_saved, to_saved
 from shardmill_workers.checkpoint.containers.state_dicts import NOT_TIED
 from shardmill_workers.checkpoint.state import WEIGHT, Parameter, TrainingState
@@ -17,11 +18,6 @@ from shardmill_workers.formats.dtypes import FLOAT32, DType
 
 _IN_LAYER = re.compile(r"\.\d+\.")
 _DEEPSEEKS_ROUTER = (".gate.weight", ".gate.e_score_correction_bias")
-
-
-def under_every_name(state: TrainingState) -> dict[str, Parameter]:
-    held = {parameter.name: parameter for parameter in state.parameters}
-    return held | {name: held[to] for name, to in state.aliases.items() if to in held}
 
 
 def with_parameters(state: TrainingState, named: Mapping[str, Parameter]) -> TrainingState:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardmill_workers.checkpoint.architectures.model import model_of
+from shardmill_workers.checkpoint.architectures.prefixes import under_every_name
 from shardmill_workers.checkpoint.architectures.quantized import quantized_names
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.huggingface.adapter_config import AdapterConfig
@@ -30,7 +31,6 @@ from shardmill_workers.checkpoint.frameworks.huggingface.fitting import (
     Transformers,
     as_one,
     authorities,
-    under_every_name,
     with_parameters,
 )
 from shardmill_workers.checkpoint.frameworks.huggingface.lora_base import find_base

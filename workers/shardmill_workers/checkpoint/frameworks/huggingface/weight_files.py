@@ -24,6 +24,10 @@ class Export:
     tensors: dict[str, Tensor]
     aliases: dict[str, str]
 
+    def untied(self) -> "Export":
+        """With a tied tensor under each of its names."""
+        return Export(self.tensors | {n: self.tensors[to] for n, to in self.aliases.items()}, {})
+
 
 def export_of(state: TrainingState, request: ConvertRequest, *, is_typed: bool = False) -> Export:
     """In the request's type. With `is_typed`, each `model_dtype` already accounts for `--dtype`."""

@@ -51,8 +51,7 @@ def own_weights(state: TrainingState, request: ConvertRequest) -> Export:
 def _add_own_weights(files: OutputFiles, state: TrainingState, request: ConvertRequest) -> Export:
     export = own_weights(state, request)
     if request.is_drop_in and request.format == "safetensors":  # as the script does
-        twice = {name: export.tensors[stored] for name, stored in export.aliases.items()}
-        export = Export(export.tensors | twice, {})
+        export = export.untied()
     add_model(files, export, request)
     if state.excludes_frozen and not request.trainable_only:
         files.warnings.append(
@@ -107,9 +106,7 @@ async def _add_published(
     model = published.model
     export = export_of(model, request, is_typed=True)
     if not published.classes and (model.config or {}).get("tie_word_embeddings") is False:
-        export = Export(
-            export.tensors | {n: export.tensors[to] for n, to in export.aliases.items()}, {}
-        )
+        export = export.untied()
     add_model(files, export, request)
     _add_heads(files, TrainingState(heads.parameters + published.heads.parameters), request)
     found = source.model_files.config if source.model_files else None
