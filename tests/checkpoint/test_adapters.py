@@ -8,10 +8,12 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from shardmill_workers.errors import ShardmillError
 from tests.support.checkpoints import DATA, assert_same_bits, convert, verify
 from tests.support.files import read_tree, write_tree
+from tests.support.frameworks import load_dcp
 from tests.support.models import (
     SIZES,
     TEXT,
@@ -149,6 +151,22 @@ def test_a_checkpoint_may_hold_just_what_peft_saves(base, run, out, tmp_path):
     assert_same_bits(tensors_in(out, "*.safetensors"), saved)
     convert(run, out, overwrite=True, **MERGE)
     assert_same_logits(load(out), live)
+
+
+@pytest.mark.parametrize("method", ["lora", "dora", "ia3", "loha"])
+def test_the_trainers_adapter_under_fsdp_finds_its_moments(method, base, run, out):
+    live = peft.get_peft_model(base(), copy.deepcopy(METHODS[method]))
+    moments = get_optimizer_state_dict(live, train(live))
+    write_tree(run, {"trainer_state.json": b"{}"})
+    torch.save(saved := peft.get_peft_model_state_dict(live), run / "pytorch_model_fsdp.bin")
+    torch.save(moments, run / "optimizer.bin")
+    convert(run, out, format="dcp", bundle=True)
+    assert_same_bits(load_dcp(out / "pytorch_model_fsdp_0")["model"], saved)
+    torch.testing.assert_close(
+        load_dcp(out / "optimizer_0")["optimizer"]["state"], moments["state"], rtol=0, atol=0
+    )
+    convert(run, out, format="safetensors", overwrite=True)
+    assert_same_bits(tensors_in(out, "adapter_model.safetensors"), saved)
 
 
 def test_each_of_several_adapters_gets_its_own_config(base, run, out):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from shardmill_workers.checkpoint.architectures.peft_names import file_key
 from shardmill_workers.checkpoint.architectures.prefixes import names_in
 from shardmill_workers.checkpoint.containers.dcp_writer import DcpWriter
 from shardmill_workers.checkpoint.containers.folder import TRAINER_STATE, Folder
@@ -15,7 +16,6 @@ from shardmill_workers.checkpoint.containers.schedules import (
 )
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.containers.torch_writer import torch_file
-from shardmill_workers.checkpoint.frameworks.fsdp import lora
 from shardmill_workers.checkpoint.frameworks.fsdp.accelerate import (
     MODEL_FOLDER,
     OPTIMIZER_FOLDER,
@@ -91,9 +91,7 @@ async def _trainer_folder(source: Source, state: TrainingState, reader: Reader) 
     home = await Folder.read(source.home)
     is_trainers = TRAINER_STATE in home.files
     trained = {
-        name: lora.saved_name(name)
-        for name in state.named("trained")
-        if is_trainers and state.groups
+        name: file_key(name) for name in state.named("trained") if is_trainers and state.groups
     }
     _add_model(model, state.renamed({name: trained.get(name, name) for name in names_in(state)}))
     if is_trainers and len(state.groups) == 1:

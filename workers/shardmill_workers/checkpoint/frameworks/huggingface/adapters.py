@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from shardmill_workers.checkpoint.architectures.peft_names import OF_A_FILE, TUNED, file_key
 from shardmill_workers.checkpoint.architectures.prefixes import (
     names_in,
     several_models,
@@ -18,12 +19,6 @@ from shardmill_workers.errors import UnsupportedError, name_some
 
 PEFT_PREFIX = "base_model.model."
 DEFAULT = "default"
-_TUNED = re.compile(
-    r"\.(lora_(?:[ABE]|embedding_[AB]|magnitude_vector)|ranknum|ia3_l|hada_\w+|lokr_\w+"
-    r"|trainable_tokens_(?:delta|original)|modules_to_save)\.(?!weight$|bias$)([^.]+)(?=\.|$)"
-)
-"""A tensor of a method whose file is its state without the adapter's name, and that name."""
-_OF_A_FILE = re.compile(r"\.(lora_\w+|ia3_l|hada_\w+|lokr_\w+)(\.weight|\.bias)?$")
 _UNSAVED = ("ranknum", "trainable_tokens_original")
 _OF_ANY_METHOD = re.compile(
     r"(^|\.)(base_model\.model|prompt_encoder\.[^.]+\.embedding|base_layer)\."
@@ -38,18 +33,13 @@ Named = dict[str, Parameter]
 def is_peft_run(state: TrainingState) -> bool:
     """LoRA layers of a model's own, with no base layer inside, are plain weights."""
     names = names_in(state)
-    has_no_base = state.excludes_frozen and any(map(_TUNED.search, names))
+    has_no_base = state.excludes_frozen and any(map(TUNED.search, names))
     return state.is_adapter or has_no_base or any(map(_OF_ANY_METHOD.search, names))
 
 
 def base_name(name: str) -> str:
     """What a tensor was called before peft wrapped its layer."""
     return _AROUND_BASE.sub("", name)
-
-
-def file_key(name: str) -> str:
-    key = _TUNED.sub(lambda match: "" if match[1] == "modules_to_save" else f".{match[1]}", name)
-    return key.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
 
 
 @dataclass
@@ -149,8 +139,8 @@ def peft_run(state: TrainingState, given_prefix: str | None) -> PeftRun:
     run = PeftRun({}, {}, heads, state.left_out, may_be_wrapped)
     has_tuner, unnamed = False, Named()
     for name, parameter in under_every_name(state).items():
-        if (match := _TUNED.search(f".{name}")) is None:
-            (unnamed if _OF_A_FILE.search(name) else run.base)[name] = parameter
+        if (match := TUNED.search(f".{name}")) is None:
+            (unnamed if OF_A_FILE.search(name) else run.base)[name] = parameter
             continue
         has_tuner |= match[1] != "modules_to_save"
         is_tied_delta = match[1] == "trainable_tokens_delta" and name in state.aliases
