@@ -167,7 +167,7 @@ def test_metadata_runs_nothing(tmp_path):
 
 
 def test_no_flipped_bit_gives_wrong_values_or_a_crash(tmp_path):
-    """The metadata has no checksum, so a name can change unseen."""
+    """The metadata has no checksum, so a name at the top can change unseen."""
     chance, tensor = random.Random(0), torch.arange(24.0).view(6, 4)
     source = write_chunks(tmp_path / "dcp", {"weight": tensor}, 2)
     for victim in [source / ".metadata"] * 40 + [source / "__1_0.distcp"] * 60:
@@ -180,6 +180,15 @@ def test_no_flipped_bit_gives_wrong_values_or_a_crash(tmp_path):
         except ShardmillError as error:
             assert str(source) in str(error)
         victim.write_bytes(sound)
+
+
+@pytest.mark.parametrize("spelling", [b"model.layers.0.weight", b"\x0flayers.0.weight"])
+def test_a_changed_name_is_seen_where_it_was_nested(spelling, tmp_path):
+    dcp.save({"model": {"layers.0.weight": torch.rand(6, 4)}}, checkpoint_id=tmp_path / "dcp")
+    file = tmp_path / "dcp/.metadata"
+    file.write_bytes(file.read_bytes().replace(spelling, spelling.replace(b"0", b"1")))
+    with pytest.raises(DamagedFileError, match=r"dcp/\.metadata .*two names"):
+        exported(file.parent, tmp_path)
 
 
 def test_a_ranks_missing_metadata_is_named(live, tmp_path):

@@ -92,6 +92,9 @@ class _Table:
         for key in {**{key: None for key in paths if key in described}, **described}:
             item = described[key]
             path = [p if type(p) is int else str(p) for p in paths[key]] if key in paths else None
+            # The file has no checksum, but it spells a nested name twice.
+            if path and (joined := ".".join(map(str, path))) != key:
+                raise ValueError(f"it has the two names {key!r} and {joined!r} for one item")
             if item.chunks is None:
                 place = self._place(places[key, None], 0)
                 self.items.setdefault(str(key), (path, None, (), {(): place}))
