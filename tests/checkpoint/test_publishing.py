@@ -173,6 +173,17 @@ def test_a_model_with_its_own_code_keeps_its_names_and_is_not_run(run, out, tmp_
     assert code.items() <= read_tree(out).items()
 
 
+@pytest.mark.parametrize("changes", [{}, {"model_type": "own", "auto_map": {"AutoModel": "a.Own"}}])
+def test_an_unknown_class_is_not_published_under_a_wrapper(changes, run, out):
+    model = saved_model(run, wrap=WRAPPERS["all"], tie_word_embeddings=not changes)
+    edit_config(run, architectures=["Own"], **changes)
+    with pytest.raises(ShardmillError, match=r"--strip-prefix module\.model\.,"):
+        convert(run, out, format="hf")
+    convert(run, out, format="hf", strip_prefix="module.model.")
+    edit_config(out, model_type="llama", auto_map={})
+    assert_same_logits(load(out), model)
+
+
 def test_a_model_bundle_leaves_out_only_what_is_known_to_be_unwanted(run):
     shutil.copytree(TRAINER, run)
     names = "normalizer.json source.spm chat_template.jinja additional_chat_templates/tools.jinja"

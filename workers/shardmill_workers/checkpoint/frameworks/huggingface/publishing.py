@@ -57,6 +57,17 @@ def _refuse_second_model(names: list[str], known: set[str]) -> None:
         raise several_models(["", prefix])
 
 
+def _refuse_unproven_wrapper(outer: str, names: list[str]) -> None:
+    """A language model has its head at the top. Nothing says if this class is an exception."""
+    prefix = find_prefix(names, {HEAD_NAME})
+    if prefix and all(name.startswith(prefix) for name in names):
+        raise UnsupportedError(
+            f"all weights lie under {outer + prefix!r}, as in a wrapper, but transformers lacks "
+            f"the config's class, so that is unproven; give --strip-prefix {outer + prefix}, or "
+            "keep the names with --format safetensors, without --bundle"
+        )
+
+
 def _require_quantized_model(state: TrainingState, authority: Authority) -> None:
     """A quantizer decides its layers' tensors, so only that each layer is there can be proven."""
     layers = set(map(layer_of, names_in(state)))
@@ -108,6 +119,8 @@ async def _by_what_fits(state: TrainingState, dtype: DType | None, is_saved: boo
     if errors and "auto_map" not in config:
         raise errors[0]
     model, heads = split_off(state, usual_prefix(names), is_chosen=False)
+    if config:
+        _refuse_unproven_wrapper(usual_prefix(names), names_in(model))
     return Published(_typed(model, dtype), heads)
 
 
