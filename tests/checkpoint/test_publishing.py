@@ -184,6 +184,15 @@ def test_an_unknown_class_is_not_published_under_a_wrapper(changes, run, out):
     assert_same_logits(load(out), model)
 
 
+def test_a_bundle_without_a_config_warns_and_must_still_be_whole(run, out):
+    save_run(model := llama(), run)
+    assert "no config.json" in convert(run, out, **BUNDLE)["warnings"][0]
+    model.lm_head.requires_grad_(False)
+    save_run(model, run, exclude_frozen=True)
+    with pytest.raises(ShardmillError, match="without its frozen parameters"):
+        convert(run, out, overwrite=True, **BUNDLE)
+
+
 def test_a_model_bundle_leaves_out_only_what_is_known_to_be_unwanted(run):
     shutil.copytree(TRAINER, run)
     names = "normalizer.json source.spm chat_template.jinja additional_chat_templates/tools.jinja"

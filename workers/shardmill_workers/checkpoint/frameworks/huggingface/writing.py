@@ -114,12 +114,12 @@ async def _add_published(
     config = true_config(published, export.tensors, fills_gaps=not is_round_trip)
     if files.bundle and config is not None and config != found:
         files.add_side_file(CONFIG_FILE, Constant(config_bytes(config)))
+    if state.excludes_frozen and not published.classes:
+        raise UnsupportedError(
+            "the checkpoint was saved without its frozen parameters, so it is no whole "
+            "model; --format safetensors, without --bundle, gives what it has"
+        )
     if config is not None and not published.classes:
-        if state.excludes_frozen:
-            raise UnsupportedError(
-                "the checkpoint was saved without its frozen parameters, so it is no whole "
-                "model; --format safetensors, without --bundle, gives what it has"
-            )
         files.warnings.append(
             "the model has code of its own, or is newer than transformers, so its weights keep "
             "their names and were not checked against its config"
