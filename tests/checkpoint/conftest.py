@@ -52,6 +52,16 @@ class Live:
         return self.answer("RESULT", "make_checkpoint", "resume", case_folder, converted, *options)
 
 
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
 def _launched(tmp_path_factory):
     with subprocess.Popen(
         [sys.executable, LIVE / "launcher.py"],

@@ -36,16 +36,6 @@ GPT2 = {"vocab_size": 37, "n_embd": 16, "n_layer": 1, "n_head": 2}
 
 
 @pytest.fixture
-def run(tmp_path):
-    return tmp_path / "run"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
 def base(tmp_path):
     """Gives a model as it is loaded from the folder `base`."""
 

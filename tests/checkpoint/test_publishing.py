@@ -28,16 +28,6 @@ KINDS = ["LlamaForCausalLM", "GPTNeoXForCausalLM"]
 """One with rules, and one that transformers describes."""
 
 
-@pytest.fixture
-def run(tmp_path):
-    return tmp_path / "run"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def edit_config(folder, **changes):
     file = folder / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
