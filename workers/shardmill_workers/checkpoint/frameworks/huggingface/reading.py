@@ -43,6 +43,7 @@ _NAMES = [
 _NUMBERED = re.compile(r"(?:pytorch_)?model-\d+-of-\d+\.(?:safetensors|bin)")
 _OF_A_RANK = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
 _OFFSETS_KEY = "DCP_SHARDING_INFO"
+_NORM = re.compile(r"[Nn]orm|(^|\.)ln_")
 _TRAINERS_OPTIMIZER = ("optimizer.pt", "optimizer.bin")
 
 
@@ -120,7 +121,7 @@ async def _read_ranks(folder: Folder, names: list[str], reader: Reader) -> _Weig
 
 def _require_last_rank(folder: Folder, tensors: dict[str, Tensor], last: int) -> None:
     """Without it, every tensor has too few rows: a norm is then narrower than what feeds it."""
-    norms = {t.shape[0] for name, t in tensors.items() if len(t.shape) == 1 and "norm" in name}
+    norms = {t.shape[0] for name, t in tensors.items() if len(t.shape) == 1 and _NORM.search(name)}
     widths = {length for tensor in tensors.values() for length in tensor.shape[1:]}
     if norms and widths and norms.isdisjoint(widths):
         remark = f"shard-{last + 1:05}-* (the norms fit no matrix without it)"
