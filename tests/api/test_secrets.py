@@ -59,3 +59,16 @@ def test_a_token_that_a_job_comes_across_is_in_neither_its_error_nor_the_log(dae
     assert not is_kept(daemon, "token-from-the-file")
     job = daemon.run("scripted", destination="out", text=f"it said {TOKEN}")
     assert job.warnings == ["it said [redacted]"]
+
+
+def test_a_link_leads_no_job_to_a_token_file_under_a_root(tmp_path):
+    (tmp_path / "tokens").write_text("token-from-the-file")
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts/a.txt").write_text("1 2 3")
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n1\n")
+    fields = {"source": "texts", "tokenizer_type": "BertWordPieceCase", "vocab_file": "vocab.txt"}
+    with Daemon(tmp_path, "--token-file", "tokens", token=TOKEN) as daemon:
+        assert daemon.run("preprocess", destination="one", **fields).state == "succeeded"
+        (tmp_path / "texts/b.txt").symlink_to("../tokens")
+        job = daemon.run("preprocess", destination="two", **fields)
+    assert "b.txt is, or links to, the daemon's own tokens" in job.error.detail

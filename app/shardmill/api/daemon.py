@@ -132,11 +132,8 @@ class _Daemon:
                 Leases(database, outbox, owner, settings.lease_seconds, kinds)
                 for kinds in (list(KINDS.keys() - {WatchRequest.kind}), [WatchRequest.kind])
             )
-            polls, metrics, roots = (
-                LongPolls(settings.max_polls),
-                Metrics(),
-                self._confinement.roots,
-            )
+            polls, metrics = LongPolls(settings.max_polls), Metrics()
+            roots = self._confinement.scope
             scheduler = Scheduler(leases, engine, roots, settings.max_running, polls, metrics)
             store = JobStore(database, outbox, settings.max_queued)
             service = JobService(store, scheduler, self._confinement, polls, metrics)

@@ -11,7 +11,7 @@ from shardmill_workers.errors import StorageError, UsageError
 from shardmill_workers.pipeline.request import JobRequest
 from shardmill_workers.step_field import has_step, step_at
 from shardmill_workers.storage import locations
-from shardmill_workers.storage.scope import is_allowed, require_allowed, storage_scope
+from shardmill_workers.storage.scope import WITHHELD, is_allowed, require_allowed, storage_scope
 
 _LONGEST_LOCATION = 4096  # PATH_MAX
 
@@ -27,6 +27,8 @@ class Confinement:
     ) -> None:
         self.roots = tuple(locations.resolve(locations.normalize(root, "--root")) for root in roots)
         secrets = tuple(map(os.path.realpath, secret_files))
+        self.scope = (*self.roots, *(WITHHELD + secret for secret in secrets))
+        """What storage holds a running job to."""
         self._own_files = (*map(os.path.realpath, state_files), *secrets)
         # A source that is, or matches, one of these would bring a secret into an output.
         self._around_secrets = {str(place) for s in secrets for place in (s, *Path(s).parents)}

@@ -12,6 +12,9 @@ from shardmill_workers.storage import locations
 # A root that names a repository holds all its revisions.
 _HUB_REVISION = re.compile(r"^(hf://(?:(?:model|dataset|space)s/)?+[^/@]+/[^/@]+)@.*", re.DOTALL)
 
+WITHHELD = "!"
+"""Among the roots, this before a resolved path takes that file out of them."""
+
 _roots: ContextVar[Sequence[str] | None] = ContextVar("roots", default=None)
 _traffic: ContextVar[Counter[str] | None] = ContextVar("traffic", default=None)
 _spans_machines = ContextVar("spans_machines", default=False)
@@ -47,6 +50,8 @@ def is_allowed(location: str) -> bool:
     if roots is None:
         return True
     resolved = locations.resolve(location)
+    if WITHHELD + resolved in roots:
+        return False
     names = {resolved, _HUB_REVISION.sub(r"\1", resolved)}
     return any(locations.is_within(name, root) for name in names for root in roots)
 
@@ -54,6 +59,8 @@ def is_allowed(location: str) -> bool:
 def require_allowed(location: str) -> None:
     """Code that opens a user's path without `storage` must call this first."""
     if not is_allowed(location):
+        if WITHHELD + locations.resolve(location) in (_roots.get() or ()):
+            raise StorageError(f"{location} is, or links to, the daemon's own tokens or key")
         raise StorageError(
             f"{location} is, or links to, a place outside the daemon's roots; "
             "move it there, or start the daemon with another --root"
