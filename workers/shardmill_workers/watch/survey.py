@@ -7,7 +7,11 @@ from collections import deque
 from collections.abc import Iterable
 
 from shardmill_workers import storage
-from shardmill_workers.checkpoint.containers.folder import RECORD_FILE, Folder
+from shardmill_workers.checkpoint.containers.folder import (
+    ITERATION_FILE,
+    RECORD_FILE,
+    Folder,
+)
 from shardmill_workers.checkpoint.jobs.frameworks import framework_of
 from shardmill_workers.checkpoint.jobs.locating import find_candidates, read_pointer, step_in_name
 from shardmill_workers.errors import ShardmillError, StorageError, name_some
@@ -15,7 +19,6 @@ from shardmill_workers.storage import locations
 
 # The Trainer, for one, has saved into tmp-checkpoint-N, and then renamed that.
 _TEMPORARY = re.compile(r"^(\.|te?mp[-_])|[-_.]te?mp$")
-_TRACKER = "latest_checkpointed_iteration.txt"
 _LONGEST_SAVE_SECONDS = 600
 
 
@@ -37,10 +40,10 @@ async def untracked(folder: str, step: int, saved_at: float) -> str | None:
     """Megatron and verl note a step in their tracker once every rank has saved it."""
     if time.time() - saved_at > _LONGEST_SAVE_SECONDS:
         return None
-    tracker = await storage.stat(locations.join(locations.parent(folder), _TRACKER))
+    tracker = await storage.stat(locations.join(locations.parent(folder), ITERATION_FILE))
     named = await read_pointer(tracker) if tracker else ""
     is_behind = named.isdecimal() and int(named) < step
-    return f"{_TRACKER} still names step {named}" if is_behind else None
+    return f"{ITERATION_FILE} still names step {named}" if is_behind else None
 
 
 def _turn(queue: deque[str], members: Iterable[str]) -> list[str]:

@@ -16,6 +16,9 @@ from shardmill_workers.storage import FileInfo, Listing, locations
 
 RECORD_FILE = "shardmill.json"
 """Marks a folder as an output of ours."""
+ITERATION_FILE = "latest_checkpointed_iteration.txt"
+"""Megatron's and verl's pointer to a step."""
+POINTERS = ("latest", "latest_universal", ITERATION_FILE)
 TRAINER_FOLDER = re.compile(r"checkpoint-(\d+)")
 TRAINER_STATE = "trainer_state.json"
 """The last file that the Trainer saves."""

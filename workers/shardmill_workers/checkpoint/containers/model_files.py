@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill_workers.checkpoint.containers.folder import (
+    POINTERS,
     RECORD_FILE,
     TRAINER_STATE,
     Folder,
@@ -24,7 +25,6 @@ from shardmill_workers.storage.scope import is_allowed
 from shardmill_workers.transfer.content import Constant, Content
 
 CONFIG_FILE = "config.json"
-POINTERS = ("latest", "latest_universal", "latest_checkpointed_iteration.txt")
 OTHER_EXPORTS = ("onnx", "openvino", "coreml", "original", "metal")
 """The folders in which a repository has the same weights for other runtimes."""
 _WEIGHTS = "safetensors bin pt pth ckpt h5 msgpack ot onnx onnx_data gguf tflite distcp index.json"

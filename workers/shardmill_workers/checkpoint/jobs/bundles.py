@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from shardmill_workers.checkpoint.containers.folder import (
+    POINTERS,
     RECORD_FILE,
     TRAINER_STATE,
     Folder,
@@ -13,7 +14,6 @@ from shardmill_workers.checkpoint.containers.model_files import (
     CONFIG_FILE,
     NEVER_WANTED,
     OTHER_EXPORTS,
-    POINTERS,
 )
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardmill_workers import storage
-from shardmill_workers.checkpoint.containers.folder import RECORD_FILE, Folder
+from shardmill_workers.checkpoint.containers.folder import (
+    ITERATION_FILE,
+    RECORD_FILE,
+    Folder,
+)
 from shardmill_workers.checkpoint.frameworks.interface import Framework
 from shardmill_workers.checkpoint.jobs.frameworks import framework_of
 from shardmill_workers.concurrency import map_bounded
@@ -15,7 +19,6 @@ from shardmill_workers.storage import FileInfo, Listing, locations
 
 NEWEST_COMPLETE = "newest-complete"
 _STEP_FOLDER = re.compile(r"(?:global_step_?|checkpoint-|step-|iter_)(\d+)")
-_ITERATION_FILE = "latest_checkpointed_iteration.txt"
 _ROLES = ("actor", "critic")
 _MOST_POINTER_BYTES = 4096
 _FOLDERS_AT_ONCE = 16
@@ -95,7 +98,7 @@ async def _follow(run: Folder, tag: str) -> Folder | None:
 async def _pointed_at(run: Folder) -> tuple[FileInfo, str] | None:
     if pointer := run.files.get("latest"):
         return pointer, await read_pointer(pointer)
-    if pointer := run.files.get(_ITERATION_FILE):
+    if pointer := run.files.get(ITERATION_FILE):
         named = await read_pointer(pointer)
         steps = {
             str(step_in_name(name)): name for name in run.folders if _STEP_FOLDER.fullmatch(name)
@@ -115,7 +118,7 @@ async def _by_pointer(run: Folder, model_key: str | None) -> Found | str | None:
         return None
     pointer, named = pointed
     chosen = await _follow(run, named)
-    if chosen and (_is_checkpoint(chosen) or pointer.location.endswith(_ITERATION_FILE)):
+    if chosen and (_is_checkpoint(chosen) or pointer.location.endswith(ITERATION_FILE)):
         found = await locate(chosen, None, model_key)
         if newer := _newer_siblings(run, chosen):
             found.warnings.append(

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmill_workers.checkpoint.containers.dcp import Path
-from shardmill_workers.checkpoint.containers.folder import Folder, blame_file
+from shardmill_workers.checkpoint.containers.folder import (
+    Folder,
+    blame_file,
+)
 from shardmill_workers.checkpoint.containers.state_dicts import (
     Leaves,
     flatten,
@@ -29,7 +32,6 @@ from shardmill_workers.formats.torch_pickle import as_view
 from shardmill_workers.storage import FileInfo, locations
 
 MODEL_FOLDER, CONFIG_FILE = "huggingface", "fsdp_config.json"
-ITERATION_FILE = "latest_checkpointed_iteration.txt"
 _FILE = re.compile(r"(model|optim|extra_state)_world_size_(\d+)_rank_\d+\.pt")
 STEP_FOLDER = re.compile(r"global_step_(\d+)")
 

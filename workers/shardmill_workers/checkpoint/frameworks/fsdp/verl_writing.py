@@ -4,7 +4,12 @@ import json
 from typing import Any
 
 from shardmill_workers import storage
-from shardmill_workers.checkpoint.containers.folder import RECORD_FILE, Folder, refuse_broken_links
+from shardmill_workers.checkpoint.containers.folder import (
+    ITERATION_FILE,
+    RECORD_FILE,
+    Folder,
+    refuse_broken_links,
+)
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.schedules import portable_schedule
 from shardmill_workers.checkpoint.containers.torch_file import Reader
@@ -18,7 +23,6 @@ from shardmill_workers.checkpoint.frameworks.fsdp.dcp_writing import (
 from shardmill_workers.checkpoint.frameworks.fsdp.shards import new_dtensor, new_mesh
 from shardmill_workers.checkpoint.frameworks.fsdp.verl import (
     CONFIG_FILE,
-    ITERATION_FILE,
     MODEL_FOLDER,
     STEP_FOLDER,
     VerlRun,

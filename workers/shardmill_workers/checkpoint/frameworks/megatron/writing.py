@@ -14,6 +14,7 @@ from shardmill_workers.checkpoint.architectures.megatron_names import (
     stacked_axes,
 )
 from shardmill_workers.checkpoint.containers.dcp_writer import DcpWriter
+from shardmill_workers.checkpoint.containers.folder import ITERATION_FILE
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.containers.torch_writer import torch_file
@@ -36,7 +37,6 @@ from shardmill_workers.transfer.content import Constant
 from shardmill_workers.transfer.outputs import Output
 
 MODEL_FOLDER = "huggingface"
-_ITERATION_FILE = "latest_checkpointed_iteration.txt"
 _LAYOUT = "fully_reshardable"
 _BACKEND = {
     "sharded_backend": "torch_dist",
@@ -239,7 +239,7 @@ async def write_megatron(source: Source, request: ConvertRequest, reader: Reader
         files.add_side_file(f"{MODEL_FOLDER}/{name}", content)
     is_release = not state.groups and not state.step
     files.move_into("release" if is_release else f"iter_{state.step or 0:07}")
-    files.add_marker(_ITERATION_FILE, b"release" if is_release else b"%d" % (state.step or 0))
+    files.add_marker(ITERATION_FILE, b"release" if is_release else b"%d" % (state.step or 0))
     files.rivals.append("latest_train_state.pt")
 
     settings |= {"finetune": True} if is_release else {}

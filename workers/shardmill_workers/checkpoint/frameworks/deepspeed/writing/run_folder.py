@@ -2,15 +2,19 @@
 
 from fnmatch import fnmatchcase
 
-from shardmill_workers.checkpoint.containers.folder import RECORD_FILE, Folder, refuse_broken_links
+from shardmill_workers.checkpoint.containers.folder import (
+    ITERATION_FILE,
+    POINTERS,
+    RECORD_FILE,
+    Folder,
+    refuse_broken_links,
+)
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.deepspeed.description import Checkpoint
 from shardmill_workers.checkpoint.frameworks.interface import Source
 
-_ITERATION_FILE = "latest_checkpointed_iteration.txt"
-_POINTERS = ("latest", "latest_universal", _ITERATION_FILE)
-_NOT_EXTRAS = (*_POINTERS, RECORD_FILE, ".*", "*_states.pt")
+_NOT_EXTRAS = (*POINTERS, RECORD_FILE, ".*", "*_states.pt")
 
 
 def _tag(source: Source, checkpoint: Checkpoint, home: Folder) -> str:
@@ -38,11 +42,11 @@ async def make_run_folder(
                 files.add_side_file(name, reader.whole_file(file))
     files.move_into(tag := _tag(source, checkpoint, home))
     # Another tag folder may hold the steps of a run that was resumed from an earlier bundle.
-    files.rivals += ["*/*_states.pt", *_POINTERS]
+    files.rivals += ["*/*_states.pt", *POINTERS]
     iteration = checkpoint.metadata.get("iteration")
-    if type(iteration) is int or _ITERATION_FILE in home.files:
+    if type(iteration) is int or ITERATION_FILE in home.files:
         number = iteration if type(iteration) is int else checkpoint.step
-        files.add_marker(_ITERATION_FILE, str(number).encode())
+        files.add_marker(ITERATION_FILE, str(number).encode())
     if files.pointer:
         files.add_marker(files.pointer, tag.encode(errors="surrogateescape"))
     files.pointer, files.bundle, files.result["tag"] = None, "run", tag
