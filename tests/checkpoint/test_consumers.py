@@ -147,3 +147,14 @@ def test_ds_to_universal_writes_what_the_script_does(live, case, tmp_path):
     assert verify(tag, theirs)["ok"]
     convert(theirs, tmp_path / "zero", format="zero", dp=2)
     assert verify(tag, tmp_path / "zero")["ok"]
+
+
+def test_only_a_mask_may_overflow(tmp_path):
+    def export(name):
+        extras = {"module": {name: torch.tensor([-1e9, 1.0])}, "buffer_names": [name]}
+        tag = write_zero(tmp_path / name, random_state({"w": (6,)}), [["w"]], 2, **extras)
+        return convert(tag, tmp_path / "out", format="safetensors", dtype="fp16")
+
+    with pytest.raises(ShardmillError, match=r"overflow.*norm\.running_var"):
+        export("norm.running_var")
+    assert any("overflow" in warning for warning in export("attn.causal_mask")["warnings"])

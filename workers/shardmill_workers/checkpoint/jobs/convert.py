@@ -38,7 +38,7 @@ _OVERFLOW = "values overflow to infinity in the output's type, in {names}; use b
 class _Conversion(Plan):
     transfer: Transfer
     result: dict[str, Any]
-    buffers: frozenset[str]
+    masks: frozenset[str]
 
     def forecast(self) -> dict[str, Any]:
         return self.result
@@ -50,7 +50,7 @@ class _Conversion(Plan):
             raise DamagedFileError(f"{problems}; copy it again, or use an earlier checkpoint")
         found = [explain_note(_OVERFLOW if k == OVERFLOW else k, list(notes[k])) for k in notes]
         # Masks hold huge values on purpose.
-        if notes.keys() - {OVERFLOW} or not self.buffers.issuperset(notes.get(OVERFLOW, ())):
+        if notes.keys() - {OVERFLOW} or not self.masks.issuperset(notes.get(OVERFLOW, ())):
             raise UnsupportedError("\n".join(found))
         for problem in found:
             run.warn(problem)
@@ -119,6 +119,6 @@ async def plan_conversion(request: ConvertRequest) -> Plan:
         ),
         warnings=(*opened.warnings, *files.warnings),
         transfer=transfer,
-        buffers=frozenset(source.state.named("buffer")),
+        masks=frozenset(name for name in source.state.named("buffer") if "mask" in name.lower()),
         result=result | {"files": transfer.files, "bytes": transfer.size, **files.result},
     )
