@@ -184,12 +184,12 @@ def open_checkpoint(
     tp_patterns: Location | None = None,
     trainable_only: bool = False,
     without_masters: bool = False,
-    strict_crc: bool = False,
+    strict_crc: bool = True,
 ) -> Checkpoint:
     """Read a checkpoint's metadata, from any framework and store.
 
-    One CRC may cover many tensors, and is checked once all of them have been read. With
-    `strict_crc`, the first read of one reads the others too, so nothing is returned unchecked.
+    One CRC may cover many tensors, so the first read of one reads the others too. Without
+    `strict_crc`, it is checked only once all of them have been asked for.
     """
     fields = {"source": source, "tag": tag, "model_key": model_key, "tp_patterns": tp_patterns}
     request = make_request(CheckpointRequest, fields)

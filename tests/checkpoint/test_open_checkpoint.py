@@ -72,7 +72,7 @@ def test_every_framework_in_a_bucket(name, live, s3_url):
 def test_only_the_wanted_bytes_are_read(stage, dp, tmp_path):
     state = random_state(WIDE | {"large": (2000, 400)})
     write_zero(tmp_path, state, [[*WIDE, "large"]], dp, stage)
-    checkpoint = shardmill.open_checkpoint(tmp_path)
+    checkpoint = shardmill.open_checkpoint(tmp_path, strict_crc=False)
     states = checkpoint.optimizer["second"]
     with storage_scope(None) as traffic:
         assert "second" in checkpoint and "fourth" not in checkpoint
@@ -94,8 +94,8 @@ def test_a_shared_crc_is_checked_by_the_read_that_completes_it(stage, tmp_path):
     write_zero(tmp_path, state, [list(WIDE)], 2, stage)
     damaged = flip_a_bit(tmp_path, state["first", "fp32"][1])
     with pytest.raises(shardmill.DamagedFileError, match=damaged.name):
-        shardmill.open_checkpoint(tmp_path, strict_crc=True)["second"]
-    checkpoint = shardmill.open_checkpoint(tmp_path)
+        shardmill.open_checkpoint(tmp_path)["second"]
+    checkpoint = shardmill.open_checkpoint(tmp_path, strict_crc=False)
     for read in (lambda: dict(checkpoint), lambda: checkpoint["first"]):
         with pytest.raises(shardmill.DamagedFileError, match=damaged.name):
             read()
