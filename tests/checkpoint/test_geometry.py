@@ -17,7 +17,7 @@ from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.storage import FileInfo
 from shardmill_workers.transfer import fetching, outputs, packing
-from shardmill_workers.transfer.content import Constant, Entry, Run, Slice
+from shardmill_workers.transfer.content import Constant, EntryRead, Slice, SourceEntry
 from shardmill_workers.transfer.fetching import peek
 from shardmill_workers.transfer.stripes import Gathered, Stripe, Striping
 from tests.support import jobs
@@ -159,9 +159,9 @@ def test_small_sub_groups_cost_no_task_for_each_rank(tmp_path):
 @given(st.lists(st.tuples(st.integers(0, 2**16), st.integers(1, 3000)), min_size=1, max_size=900))
 def test_requests_cover_their_runs_and_waste_at_most_a_window(spans):
     file = FileInfo("/file", 1 << 30, "")
-    entry = Entry(0, file, "", 100, 1 << 29, None)
+    entry = SourceEntry(0, file, "", 100, 1 << 29, None)
     more = [(number << 14, 10) for number in range(1000)]  # each gap alone is worth bridging
-    runs = [Run(entry, start, length) for start, length in spans + more]
+    runs = [EntryRead(entry, start, length) for start, length in spans + more]
     requests = fetching._coalesce(runs)
     assert sorted(id(run) for request in requests for run in request.runs) == sorted(map(id, runs))
     for request in requests:

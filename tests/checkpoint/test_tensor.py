@@ -11,7 +11,7 @@ from shardmill_workers.checkpoint.tensor import Tensor, assemble, concatenate, s
 from shardmill_workers.formats.dtypes import DTYPES
 from shardmill_workers.storage import FileInfo
 from shardmill_workers.transfer import strided
-from shardmill_workers.transfer.content import Entry, Notes, Stored, reads_of, value_of
+from shardmill_workers.transfer.content import Notes, SourceEntry, Stored, reads_of, value_of
 
 
 class Disk:
@@ -23,7 +23,7 @@ class Disk:
     def tensor(self, array):
         self.files.append(memoryview(array.tobytes()))
         size = array.nbytes
-        entry = Entry(len(self.files) - 1, FileInfo("file", size, ""), "", 0, size, None)
+        entry = SourceEntry(len(self.files) - 1, FileInfo("file", size, ""), "", 0, size, None)
         return Tensor(DTYPES[array.dtype.name], array.shape, Stored(entry, 0, size))
 
     def read(self, tensor, start=0, stop=None):

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from zlib_ng.zlib_ng import crc32_combine
 
 from shardmill_workers.storage import FileInfo
-from shardmill_workers.transfer.content import FILE_SHIFT, Content, Entry
+from shardmill_workers.transfer.content import FILE_SHIFT, Content, SourceEntry
 
-Stretch = tuple[int, int, int]
+RangeCrc = tuple[int, int, int]
 """A start, a length and a CRC."""
 
 _MOST_STRETCHES = 256
@@ -18,21 +18,21 @@ _SCATTERED = -1
 """In place of a start: many stretches, folded into their total length and share of the CRC."""
 
 
-def _share(stretch: Stretch, size: int) -> int:
+def _share(stretch: RangeCrc, size: int) -> int:
     """CRCs are linear: a whole one is the XOR of these, over stretches that tile it."""
     start, length, crc = stretch
     return crc if start == _SCATTERED else int(crc32_combine(crc, 0, size - start - length))
 
 
-def whole_crc(stretches: Iterable[Stretch], size: int) -> int:
+def whole_crc(stretches: Iterable[RangeCrc], size: int) -> int:
     crc = 0
     for stretch in stretches:
         crc ^= _share(stretch, size)
     return crc
 
 
-def _merged(stretches: Iterable[Stretch]) -> list[Stretch]:
-    merged: list[Stretch] = []
+def _merged(stretches: Iterable[RangeCrc]) -> list[RangeCrc]:
+    merged: list[RangeCrc] = []
     for start, length, crc in sorted(stretches):
         if merged and merged[-1][0] + merged[-1][1] == start:
             first, before, earlier = merged[-1]
@@ -48,12 +48,12 @@ class ReadLog:
     def __init__(self, *, with_gaps: bool = True) -> None:
         self.with_gaps = with_gaps
         """Whether bytes that a request reads between its runs count too."""
-        self._stretches: defaultdict[int, list[Stretch]] = defaultdict(list)
+        self._stretches: defaultdict[int, list[RangeCrc]] = defaultdict(list)
         self._sizes: dict[int, int] = {}
-        self.opened: dict[object, tuple[Content, Entry | None]] = {}
+        self.opened: dict[object, tuple[Content, SourceEntry | None]] = {}
         """What the task has found in each enclosed file."""
 
-    def add(self, entry: Entry, stretch: Stretch) -> None:
+    def add(self, entry: SourceEntry, stretch: RangeCrc) -> None:
         if entry.crc is not None:
             self._stretches[entry.number].append(stretch)
             self._sizes[entry.number] = entry.size
@@ -87,10 +87,10 @@ class Coverage:
                 else:
                     self._numbers[number].extend(numbers[index + 1 : index + 4])
 
-    def found(self, files: Sequence[FileInfo]) -> dict[int, Entry]:
+    def found(self, files: Sequence[FileInfo]) -> dict[int, SourceEntry]:
         """The entries that no plan knew. Files are numbered from 1."""
         return {
-            number: Entry(
+            number: SourceEntry(
                 number, files[(number >> FILE_SHIFT) - 1], f"at byte {at:,}", at, size, crc
             )
             for number, (at, size, crc) in self._found.items()
@@ -99,11 +99,11 @@ class Coverage:
     def __iter__(self) -> Iterator[int]:
         return iter(sorted(self._numbers))
 
-    def stretches(self, entry: Entry) -> list[Stretch]:
+    def stretches(self, entry: SourceEntry) -> list[RangeCrc]:
         numbers = self._numbers.get(entry.number, ())
         return list(zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True))
 
-    def tile(self, entry: Entry) -> tuple[int, list[tuple[int, int]]]:
+    def tile(self, entry: SourceEntry) -> tuple[int, list[tuple[int, int]]]:
         """Return the CRC's share that is known, and the (start, length) gaps still to read."""
         stretches = sorted(self.stretches(entry), key=lambda stretch: (stretch[0], -stretch[1]))
         if stretches and stretches[0][0] == _SCATTERED:

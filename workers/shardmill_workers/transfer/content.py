@@ -33,7 +33,7 @@ Place = tuple[int, int]
 """Orders reads as they lie in the source: an entry's number, and an offset in it."""
 
 
-class Entry(NamedTuple):
+class SourceEntry(NamedTuple):
     """A stretch of a source file that one CRC covers."""
 
     number: int
@@ -45,14 +45,14 @@ class Entry(NamedTuple):
     crc: int | None
 
 
-class Run:
+class EntryRead:
     """A part that is read from an entry. Fetching fills in `data` and `crc`."""
 
     __slots__ = ("crc", "data", "entry", "length", "start")
     data: memoryview
     crc: int
 
-    def __init__(self, entry: Entry, start: int, length: int) -> None:
+    def __init__(self, entry: SourceEntry, start: int, length: int) -> None:
         self.entry = entry
         self.start = start
         self.length = length
@@ -63,7 +63,7 @@ class Run:
 
 
 @dataclass(slots=True, eq=False)
-class Comb:
+class GatherRead:
     """A part that is cut from the same short stretch of many stripes, joined.
 
     Fetching reads all neighbouring combs as one table, so that tiny pieces cost no step each.
@@ -80,7 +80,7 @@ class Comb:
 
 
 @dataclass(slots=True, eq=False)
-class Band:
+class ScatterGroup:
     """Neighbouring contents side by side, as a table whose row i holds piece i of each."""
 
     number: int
@@ -89,10 +89,10 @@ class Band:
 
 
 @dataclass(slots=True, eq=False)
-class Row:
+class ScatterRead:
     """A part of a band's row. Fetching makes neighbouring rows together, as for combs."""
 
-    band: Band
+    band: ScatterGroup
     index: int
     start: int
     length: int
@@ -135,7 +135,7 @@ class Derived:
         self.compute = compute
 
 
-Read = Run | Comb | Row | Late
+Read = EntryRead | GatherRead | ScatterRead | Late
 Part = Read | Derived
 
 
@@ -192,7 +192,7 @@ class Enclosed(ABC):
     """Bytes inside a small file that lies in a larger one, which only a worker opens."""
 
     __slots__ = ()
-    span: Entry
+    span: SourceEntry
 
     @property
     @abstractmethod
@@ -200,11 +200,11 @@ class Enclosed(ABC):
         """Equal for two that stand for the same bytes."""
 
     @abstractmethod
-    def probes(self) -> list[Run]:
+    def probes(self) -> list[EntryRead]:
         """What `open` needs."""
 
     @abstractmethod
-    def open(self, probes: Sequence[Run], notes: Notes) -> tuple[Content, Entry | None]:
+    def open(self, probes: Sequence[EntryRead], notes: Notes) -> tuple[Content, SourceEntry | None]:
         """The bytes, and the entry that holds them."""
 
 
@@ -218,13 +218,13 @@ def _ready(data: Buffer) -> Derived:
 
 @dataclass(slots=True, eq=False)
 class Stored(Content):
-    entry: Entry
+    entry: SourceEntry
     offset: int
     size: int
 
     def parts(self, start: int, stop: int) -> Iterator[Part]:
         for first in range(start, stop, PART_BYTES):
-            yield Run(self.entry, self.offset + first, min(PART_BYTES, stop - first))
+            yield EntryRead(self.entry, self.offset + first, min(PART_BYTES, stop - first))
 
 
 class Constant(Content):

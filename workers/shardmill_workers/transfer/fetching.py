@@ -14,14 +14,14 @@ from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import ByteRange, FileInfo, locations
 from shardmill_workers.transfer.checksums import ReadLog
 from shardmill_workers.transfer.content import (
-    Comb,
     Content,
+    EntryRead,
+    GatherRead,
     Late,
     Notes,
     Part,
     Read,
-    Row,
-    Run,
+    ScatterRead,
     reads_of,
     value_of,
 )
@@ -36,10 +36,10 @@ class _Request:
     file: FileInfo
     start: int
     stop: int
-    runs: list[Run]
+    runs: list[EntryRead]
 
 
-def _touching(runs: Sequence[Run]) -> list[_Request]:
+def _touching(runs: Sequence[EntryRead]) -> list[_Request]:
     requests: list[_Request] = []
     request = None
     for run in sorted(runs, key=attrgetter("entry.number", "start")):
@@ -71,7 +71,7 @@ def _gaps_to_bridge(requests: Sequence[_Request]) -> set[int]:
     return {index for gap, index in sorted(gaps) if (allowance := allowance - gap) >= 0}
 
 
-def _coalesce(runs: Sequence[Run]) -> list[_Request]:
+def _coalesce(runs: Sequence[EntryRead]) -> list[_Request]:
     apart = _touching(runs)
     bridged = _gaps_to_bridge(apart)
     requests: list[_Request] = []
@@ -124,25 +124,25 @@ async def _resolve(reads: list[Late], log: ReadLog, notes: Notes) -> list[tuple[
 
 async def fetch(reads: Sequence[Read], log: ReadLog, notes: Notes) -> None:
     """Fill in the data and CRC of each read."""
-    bands = band_tables(read for read in reads if isinstance(read, Row))
+    bands = band_tables(read for read in reads if isinstance(read, ScatterRead))
     reads = [*reads, *(read for table in bands for read in table.reads)]
     late = await _resolve([read for read in reads if isinstance(read, Late)], log, notes)
     reads += (read for _, parts in late for part in parts for read in reads_of(part))
-    combs = comb_tables(read for read in reads if isinstance(read, Comb))
-    runs = [read for read in reads if isinstance(read, Run)]
+    combs = comb_tables(read for read in reads if isinstance(read, GatherRead))
+    runs = [read for read in reads if isinstance(read, EntryRead)]
     await _fetch_runs(runs + [run for table in combs for run in table.runs], log)
     for read, parts in late:
         blocks = [value_of(part, notes) for part in parts]
         read.data = memoryview(blocks[0] if len(blocks) == 1 else b"".join(blocks))
         only = parts[0] if len(parts) == 1 else None
-        read.crc = only.crc if isinstance(only, Run) else crc32(read.data)
+        read.crc = only.crc if isinstance(only, EntryRead) else crc32(read.data)
     for table in combs:
         table.cut()
     for band in bands:
         band.cut(notes)
 
 
-async def _fetch_runs(runs: Sequence[Run], log: ReadLog) -> None:
+async def _fetch_runs(runs: Sequence[EntryRead], log: ReadLog) -> None:
     by_store: defaultdict[tuple[str, ...], list[_Request]] = defaultdict(list)
     for location, alike in groupby(_coalesce(runs), key=attrgetter("file.location")):
         store = locations.split_url(location)[:2] if locations.is_url(location) else ()

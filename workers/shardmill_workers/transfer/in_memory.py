@@ -8,15 +8,15 @@ from functools import partial
 from shardmill_workers.errors import DamagedFileError
 from shardmill_workers.sizes import KIB
 from shardmill_workers.storage import Buffer, Traits
-from shardmill_workers.transfer.checksums import Coverage, ReadLog, Stretch, whole_crc
+from shardmill_workers.transfer.checksums import Coverage, RangeCrc, ReadLog, whole_crc
 from shardmill_workers.transfer.content import (
     DAMAGED,
     Content,
     Derived,
-    Entry,
     Note,
     Notes,
     Part,
+    SourceEntry,
     Stored,
 )
 from shardmill_workers.transfer.lanes import BatchResult, Route, run_batch
@@ -59,7 +59,7 @@ class MemoryReader:
         self._sources, self._route = sources, Route(traits, None, counts_gaps=False)
         self._completes_entries = completes_entries
         self._lock = threading.Lock()
-        self._stretches: defaultdict[int, set[Stretch]] = defaultdict(set)
+        self._stretches: defaultdict[int, set[RangeCrc]] = defaultdict(set)
         self._bytes_read: Counter[int] = Counter()
         self._is_sound: dict[int, bool] = {}
 
@@ -90,8 +90,8 @@ class MemoryReader:
         return await run_batch({0: output}, batch, self._route, lambda *_, **__: None)
 
     def _account(
-        self, entry: Entry, coverage: Coverage
-    ) -> Iterator[tuple[Entry, int, list[tuple[int, int]]]]:
+        self, entry: SourceEntry, coverage: Coverage
+    ) -> Iterator[tuple[SourceEntry, int, list[tuple[int, int]]]]:
         """If its check is due: the entry, the known share of its CRC, and the gaps to read."""
         number, fresh = entry.number, coverage.stretches(entry)
         if sum(length for _, length, _ in fresh) >= entry.size:

@@ -24,7 +24,7 @@ from shardmill_workers.transfer.content import (
     Part,
     Place,
     Read,
-    Row,
+    ScatterRead,
     overlaps,
     reads_of,
     value_of,
@@ -64,7 +64,8 @@ class _LaneState:
         place = None
         for index, part in self._parts():
             reads = [] if part is None or isinstance(part, Patch) else reads_of(part)
-            if isinstance(part, Row):  # ranks' files are laid out alike, so this keeps them in step
+            if isinstance(part, ScatterRead):
+                # Ranks' files are laid out alike, so this keeps them in step.
                 place = (index, part.band.number)
             elif reads:
                 place = reads[0].place
@@ -121,7 +122,7 @@ def _windows(steps: Iterable[_Step], window_bytes: int) -> Iterator[list[_Step]]
         _, _, _, part, reads = step
         if isinstance(part, Derived):
             size += max(part.length, sum(read.length for read in reads))
-        elif isinstance(part, Row):
+        elif isinstance(part, ScatterRead):
             size += max(part.length, len(part.band.pieces) * _LEAST_PIECE_BYTES)
         elif reads:
             size += reads[0].length

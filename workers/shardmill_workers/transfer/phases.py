@@ -10,7 +10,7 @@ from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.pipeline.plan import Advance, Phase, Run, Task
 from shardmill_workers.storage import FileInfo, Traits
 from shardmill_workers.transfer.checksums import Coverage, whole_crc
-from shardmill_workers.transfer.content import DAMAGED, Entry, Notes, Stored
+from shardmill_workers.transfer.content import DAMAGED, Notes, SourceEntry, Stored
 from shardmill_workers.transfer.lanes import BatchResult, Route, run_batch
 from shardmill_workers.transfer.outputs import Output, schedule, signature
 from shardmill_workers.transfer.packing import Book, Bookmark, Packed, bind
@@ -18,10 +18,10 @@ from shardmill_workers.transfer.sealing import Seal, seals_of, write_seals
 
 
 class _Audit(NamedTuple):
-    damaged: list[Entry]
+    damaged: list[SourceEntry]
     gaps: Book
     tasks: list[Task[Bookmark]]
-    partial: list[tuple[Entry, int]]
+    partial: list[tuple[SourceEntry, int]]
     """The entries with gaps, and the share of their CRC that is known."""
 
 
@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
 
 class Sources(NamedTuple):
     files: Sequence[FileInfo]
-    entries: Mapping[int, Entry]
+    entries: Mapping[int, SourceEntry]
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Transfer:
             await _call(run, "seal", write_seals, (self.seals, run.staging), crcs)
         return Outcome(damaged, dict(notes))
 
-    async def _check(self, run: Run, logs: list[str]) -> list[Entry]:
+    async def _check(self, run: Run, logs: list[str]) -> list[SourceEntry]:
         """Return the entries whose CRC is wrong, after reading what no output needed."""
         audit: _Audit = await _call(run, "check", _audit, (self.sources, self.writes), logs)
         if not audit.partial:

@@ -8,7 +8,7 @@ from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.formats.zip_writer import Patch
 from shardmill_workers.pipeline.plan import Advance, Staging
-from shardmill_workers.transfer.checksums import Stretch, whole_crc
+from shardmill_workers.transfer.checksums import RangeCrc, whole_crc
 from shardmill_workers.transfer.outputs import Output
 from shardmill_workers.transfer.packing import Packed
 
@@ -43,7 +43,7 @@ async def write_seals(
     shared: tuple[Packed[list[Seal]], Staging], written: list[list[int]], _advance: Advance
 ) -> None:
     seals, staging = shared
-    stretches: defaultdict[tuple[int, int], list[Stretch]] = defaultdict(list)
+    stretches: defaultdict[tuple[int, int], list[RangeCrc]] = defaultdict(list)
     for number, segment, start, length, crc in written:
         stretches[number, segment].append((start, length, crc))
 

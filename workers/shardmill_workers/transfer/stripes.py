@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 
 from shardmill_workers.sizes import KIB, MIB
-from shardmill_workers.transfer.content import Band, Comb, Content, Part, Row, Slice, overlaps
+from shardmill_workers.transfer.content import (
+    Content,
+    GatherRead,
+    Part,
+    ScatterGroup,
+    ScatterRead,
+    Slice,
+    overlaps,
+)
 
 _FEWEST_COMB_STRIPES = 16
 _MOST_COMB_BYTES = 4 * MIB
@@ -36,7 +44,9 @@ class Gathered(Content):
 
     def parts(self, start: int, stop: int) -> Iterator[Part]:
         if self._is_comb and stop - start > self.piece * (_FEWEST_COMB_STRIPES // 2):
-            yield Comb(self.stripes, self.offset, self.piece, start, stop - start, self.place(0))
+            yield GatherRead(
+                self.stripes, self.offset, self.piece, start, stop - start, self.place(0)
+            )
             return
         while start < stop:
             index, first = divmod(start, self.piece)
@@ -60,14 +70,14 @@ class Striping:
         self.pieces = pieces
         self.count = count
         self.bounds = list(accumulate(pieces, initial=0))
-        self.bands: list[Band] = []
+        self.bands: list[ScatterGroup] = []
         """Empty unless the pieces are many and small. `bounds` are then those of the bands."""
         are_small = self.bounds[-1] < len(pieces) * _ROW_BYTES and max(pieces) <= _MOST_COMB_BYTES
         if count >= _FEWEST_BAND_STRIPES and are_small:
             self.bands = list(self._form_bands())
             self.bounds = list(accumulate((sum(band.pieces) for band in self.bands), initial=0))
 
-    def _form_bands(self) -> Iterator[Band]:
+    def _form_bands(self) -> Iterator[ScatterGroup]:
         filled = (index for index, piece in enumerate(self.pieces) if piece)
         groups = groupby(
             filled, key=lambda i: (self.bounds[i] // _ROW_BYTES, i // _MOST_BAND_PIECES)
@@ -75,7 +85,7 @@ class Striping:
         for number, (_, group) in enumerate(groups):
             members = list(group)
             contents = [self.contents[index] for index in members]
-            yield Band(number, contents, [self.pieces[index] for index in members])
+            yield ScatterGroup(number, contents, [self.pieces[index] for index in members])
 
 
 class Stripe(Content):
@@ -90,7 +100,7 @@ class Stripe(Content):
         striping = self._striping
         for which, first, last in overlaps(striping.bounds, start, stop):
             if striping.bands:
-                yield Row(striping.bands[which], self._index, first, last - first)
+                yield ScatterRead(striping.bands[which], self._index, first, last - first)
                 continue
             piece = striping.pieces[which]
             stretch = Slice(striping.contents[which], self._index * piece, piece)

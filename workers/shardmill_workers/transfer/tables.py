@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from shardmill_workers.transfer.content import Comb, Notes, Row, Run, Slice, reads_of, value_of
+from shardmill_workers.transfer.content import (
+    EntryRead,
+    GatherRead,
+    Notes,
+    ScatterRead,
+    Slice,
+    reads_of,
+    value_of,
+)
 
 _MOST_READ_PER_WANTED = 2
 
@@ -24,7 +32,7 @@ class _Area(NamedTuple):
     stop: int
 
     @classmethod
-    def of(cls, comb: Comb) -> "_Area":
+    def of(cls, comb: GatherRead) -> "_Area":
         stop_stripe = -(-(comb.start + comb.length) // comb.piece)
         return cls(comb.start // comb.piece, stop_stripe, comb.offset, comb.offset + comb.piece)
 
@@ -44,11 +52,11 @@ class _Area(NamedTuple):
 class CombTable:
     """Combs that lie side by side in the same stripes: a row of it is read from each stripe."""
 
-    def __init__(self, combs: list[Comb], area: _Area) -> None:
+    def __init__(self, combs: list[GatherRead], area: _Area) -> None:
         self._combs, self._area = combs, area
         rows = combs[0].stripes[area.first_stripe : area.stop_stripe]
         self._parts = [part for row in rows for part in row.parts(area.start, area.stop)]
-        self.runs = [r for part in self._parts for r in reads_of(part) if isinstance(r, Run)]
+        self.runs = [r for part in self._parts for r in reads_of(part) if isinstance(r, EntryRead)]
 
     def cut(self) -> None:
         import numpy as np
@@ -65,9 +73,9 @@ class CombTable:
             comb.crc = crc32(comb.data)
 
 
-def _tables_over_one_source(combs: list[Comb]) -> Iterator[CombTable]:
+def _tables_over_one_source(combs: list[GatherRead]) -> Iterator[CombTable]:
     """A table grows only while much of it is wanted, which bounds both reads and memory."""
-    members, area, wanted = list[Comb](), _Area.of(combs[0]), 0
+    members, area, wanted = list[GatherRead](), _Area.of(combs[0]), 0
     for comb in combs:
         own = _Area.of(comb)
         if (grown := area.around(own)).size > _MOST_READ_PER_WANTED * (wanted + own.size):
@@ -78,8 +86,8 @@ def _tables_over_one_source(combs: list[Comb]) -> Iterator[CombTable]:
     yield CombTable(members, area)
 
 
-def comb_tables(combs: Iterable[Comb]) -> list[CombTable]:
-    by_source: defaultdict[int, list[Comb]] = defaultdict(list)
+def comb_tables(combs: Iterable[GatherRead]) -> list[CombTable]:
+    by_source: defaultdict[int, list[GatherRead]] = defaultdict(list)
     for comb in sorted(combs, key=attrgetter("offset")):
         by_source[id(comb.stripes)].append(comb)
     return [table for alike in by_source.values() for table in _tables_over_one_source(alike)]
@@ -88,7 +96,7 @@ def comb_tables(combs: Iterable[Comb]) -> list[CombTable]:
 class BandTable:
     """Neighbouring rows of one band: a stretch of each content is read for all of them."""
 
-    def __init__(self, rows: list[Row]) -> None:
+    def __init__(self, rows: list[ScatterRead]) -> None:
         self._rows, band, first = rows, rows[0].band, rows[0].index
         self._height = height = rows[-1].index + 1 - first
         self._columns = [
@@ -110,8 +118,8 @@ class BandTable:
             row.crc = crc32(row.data)
 
 
-def band_tables(rows: Iterable[Row]) -> list[BandTable]:
-    groups: list[list[Row]] = []
+def band_tables(rows: Iterable[ScatterRead]) -> list[BandTable]:
+    groups: list[list[ScatterRead]] = []
     for row in sorted(rows, key=lambda row: (id(row.band), row.index)):
         last = groups[-1][-1] if groups else None
         if last and last.band is row.band and row.index <= last.index + 1:

@@ -27,11 +27,11 @@ from shardmill_workers.transfer.content import (
     Content,
     Derived,
     Enclosed,
-    Entry,
+    EntryRead,
     Late,
     Notes,
     Part,
-    Run,
+    SourceEntry,
     Stored,
     Zeros,
     overlaps,
@@ -50,9 +50,9 @@ class NumberedFile(NamedTuple):
     first_entry: int
     info: FileInfo
 
-    def span(self, offset: int, length: int) -> Entry:
+    def span(self, offset: int, length: int) -> SourceEntry:
         # No torch file is so short that two could share a number.
-        return Entry(self.first_entry + (offset >> 4), self.info, "", offset, length, None)
+        return SourceEntry(self.first_entry + (offset >> 4), self.info, "", offset, length, None)
 
 
 def _finished(work: Coroutine[Any, Any, T]) -> T:
@@ -122,7 +122,7 @@ _layouts: dict[tuple[int, int, DType], _Layout] = {}
 
 @dataclass(slots=True, eq=False)
 class _Chunk(Enclosed):
-    span: Entry
+    span: SourceEntry
     dtype: DType
     size: int
 
@@ -162,16 +162,19 @@ class _Chunk(Enclosed):
             self._report(f"cannot be read ({str(error).partition('; ')[0]})", notes)
             return None
 
-    def probes(self) -> list[Run]:
+    def probes(self) -> list[EntryRead]:
         length = min(self.span.size, _END_BYTES)
-        return [Run(self.span, 0, length), Run(self.span, self.span.size - length, length)]
+        return [
+            EntryRead(self.span, 0, length),
+            EntryRead(self.span, self.span.size - length, length),
+        ]
 
-    def open(self, probes: Sequence[Run], notes: Notes) -> tuple[Content, Entry | None]:
+    def open(self, probes: Sequence[EntryRead], notes: Notes) -> tuple[Content, SourceEntry | None]:
         if (found := self._find(probes[0].data, probes[1].data, notes)) is None:
             return Zeros(self.size), None
         (head, view, size, _, _), crc = found
         span = self.span
-        entry = Entry(span.number + 1, span.file, "", span.offset + len(head), size, crc)
+        entry = SourceEntry(span.number + 1, span.file, "", span.offset + len(head), size, crc)
         return viewed(view, Stored(entry, 0, size)).content, entry
 
     def _unpack(self, start: int, stop: int, whole: Buffer, notes: Notes) -> Buffer:
@@ -192,7 +195,7 @@ class _Chunk(Enclosed):
         if length <= PART_BYTES + _TINY_BYTES and length <= 2 * (stop - start) + _TINY_BYTES:
             yield Derived(
                 stop - start,
-                [[Run(self.span, 0, length)]],
+                [[EntryRead(self.span, 0, length)]],
                 lambda inputs, notes: self._unpack(start, stop, inputs[0], notes),
             )
         else:

@@ -21,8 +21,8 @@ from shardmill_workers.transfer.content import (
     FILE_SHIFT,
     Constant,
     Content,
-    Entry,
     Slice,
+    SourceEntry,
     Stored,
     Zeros,
 )
@@ -52,7 +52,7 @@ class TorchFile:
     tree: Any
     saved_as: str
     """The name, without its extension, that the file had when torch wrote it."""
-    entries: dict[str, Entry]
+    entries: dict[str, SourceEntry]
     """By storage key."""
     storages: dict[str, Storage]
     scalars: dict[str, Constant]
@@ -135,7 +135,7 @@ class Reader:
 
     def __init__(self, *, is_thorough: bool = False) -> None:
         """`is_thorough` also checks the parts of a zip that no conversion needs."""
-        self.entries: dict[int, Entry] = {}
+        self.entries: dict[int, SourceEntry] = {}
         self.opened: list[FileInfo] = []
         self._is_thorough = is_thorough
         self._trees: dict[bytes, tuple[Any, dict[str, Storage]]] = {}
@@ -151,7 +151,7 @@ class Reader:
 
     def whole_file(self, file: FileInfo) -> Stored:
         """Any file, as it is."""
-        return Stored(Entry(self.reserve(file), file, "", 0, file.size, None), 0, file.size)
+        return Stored(SourceEntry(self.reserve(file), file, "", 0, file.size, None), 0, file.size)
 
     async def open_all(
         self, files: Sequence[FileInfo], *, scalars: bool = False, shares_tree: bool = False
@@ -193,7 +193,9 @@ class Reader:
                 raise explain_foreign(file.location, start)
             has_crcs = any(entry.crc for entry in found)
             entries = {
-                key: Entry(first + i, file, e.name, e.offset, e.size, e.crc if has_crcs else None)
+                key: SourceEntry(
+                    first + i, file, e.name, e.offset, e.size, e.crc if has_crcs else None
+                )
                 for i, (key, e) in enumerate(data.items())
             }
             self.entries.update((entry.number, entry) for entry in entries.values())
@@ -219,7 +221,7 @@ class Reader:
         text, *_ = blocks = [bytes(b) for b in await read([(e.offset, e.size) for e in checked])]
         if any(entry.crc for entry in found):
             for entry, block in zip(checked, blocks, strict=True):
-                _require_crc(Entry(0, file, entry.name, 0, entry.size, entry.crc), block)
+                _require_crc(SourceEntry(0, file, entry.name, 0, entry.size, entry.crc), block)
         parsed = self._trees.get(text) if shares_tree else None
         if parsed is None:
             parsed = read_tree(io.BytesIO(text), file.location)
@@ -229,7 +231,7 @@ class Reader:
         return pickled.name.partition("/")[0], *parsed, data
 
 
-def _require_crc(entry: Entry, data: bytes) -> None:
+def _require_crc(entry: SourceEntry, data: bytes) -> None:
     if entry.crc is not None and crc32(data) != entry.crc:
         raise DamagedFileError(
             f"{entry.file.location} is damaged: its entry {entry.name} fails its CRC; "
@@ -237,7 +239,7 @@ def _require_crc(entry: Entry, data: bytes) -> None:
         )
 
 
-async def _read_scalars(entries: dict[str, Entry], read: ReadSpans) -> dict[str, Constant]:
+async def _read_scalars(entries: dict[str, SourceEntry], read: ReadSpans) -> dict[str, Constant]:
     small = [(key, e) for key, e in entries.items() if 0 < e.size <= _SCALAR_BYTES][:_MOST_SCALARS]
     blocks = await read([(entry.offset, entry.size) for _, entry in small])
     scalars = {key: Constant(bytes(data)) for (key, _), data in zip(small, blocks, strict=True)}
