@@ -10,10 +10,10 @@ from shardmill.loader._mixture import Mixture
 from shardmill.loader._order import Source
 from shardmill.loader._shuffle import digest
 from shardmill_workers.errors import DamagedFileError
-from shardmill_workers.formats.indexed.records import RecordFormat
+from shardmill_workers.formats.small_files import VersionedJson
 from shardmill_workers.sizes import KIB
 
-STATE = RecordFormat("shardmill-loader", version=1, most_bytes=64 * KIB)
+STATE = VersionedJson("shardmill-loader", version=1, most_bytes=64 * KIB)
 
 # With more, a state would pass 4 KB. It then knows the sources only as a whole.
 _MOST_LISTED = 64

@@ -16,7 +16,7 @@ from shardmill.loader._batches import NO_LABEL, Batch
 from shardmill.loader._errors import SettingsError
 from shardmill.loader._loader import TokenLoader
 from shardmill.loader._sources import Data
-from shardmill_workers.errors import DamagedFileError
+from shardmill_workers.formats.small_files import parse_json_object
 
 __all__ = ["STATE_FILE", "TokenTrainer", "Tokens"]
 
@@ -153,11 +153,7 @@ class TokenTrainer(Trainer):
 
     def _restore(self, loader: TokenLoader, file: Path) -> None:
         if file.exists():
-            try:
-                state = json.loads(file.read_bytes())
-            except ValueError as error:
-                raise DamagedFileError(f"{file} is not whole JSON: {error}") from None
-            loader.load_state_dict(state)
+            loader.load_state_dict(parse_json_object(file.read_bytes(), str(file)))
         elif not self.args.ignore_data_skip:
             raise SettingsError(
                 f"{file} does not exist, so the place in the data is unknown; convert with "

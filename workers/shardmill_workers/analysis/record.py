@@ -8,12 +8,12 @@ from shardmill_workers import storage
 from shardmill_workers.analysis.metrics import ACCUMULATED, PER_SAMPLE, MetricType
 from shardmill_workers.analysis.request import is_metric_name
 from shardmill_workers.errors import DamagedFileError, ShardmillError
-from shardmill_workers.formats.indexed.records import RecordFormat
+from shardmill_workers.formats.small_files import VersionedJson
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import locations
 
 RECORD_NAME = "analysis.json"
-RECORD = RecordFormat("shardmill-analysis", version=1, most_bytes=4 * MIB)
+RECORD = VersionedJson("shardmill-analysis", version=1, most_bytes=4 * MIB)
 
 SAMPLE_TO_METRIC = "sample_to_metric"
 INDEX_TO_METRIC = "index_to_metric"

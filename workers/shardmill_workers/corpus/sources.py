@@ -19,10 +19,10 @@ from shardmill_workers.corpus.listing import (
 )
 from shardmill_workers.corpus.reading.detection import is_named_records
 from shardmill_workers.corpus.reading.records import ReadOptions
-from shardmill_workers.corpus.small_files import parse_json_object, read_small_file
 from shardmill_workers.errors import DamagedFileError, ShardmillError, StorageError, name_some
 from shardmill_workers.formats.indexed import MANIFEST_SUFFIX
 from shardmill_workers.formats.indexed.provenance import RECORD_SUFFIX
+from shardmill_workers.formats.small_files import read_json_object
 from shardmill_workers.storage import FileInfo, Listing, locations
 
 _SCRIPT = re.compile(r"\.(py|pyc|ipynb|sh|ya?ml|toml|cfg|png|jpe?g|gif|svg)$", re.IGNORECASE)
@@ -178,7 +178,7 @@ class SourceFinder:
         """What `save_to_disk` wrote: its own list of files, without caches or other splits."""
         folders = [folder]
         if splits_file := files.get(locations.join(folder, "dataset_dict.json")):
-            content = parse_json_object(await read_small_file(splits_file), splits_file.location)
+            content = await read_json_object(splits_file)
             split, known, self._used_split = self._split or "train", content.get("splits"), True
             if not isinstance(known, list) or split not in (*known, splits.EVERY_SPLIT):
                 raise ShardmillError(f"{folder} has the splits {known!r}; choose one with --split")
@@ -189,7 +189,7 @@ class SourceFinder:
         try:
             for own in folders:
                 state = files[locations.join(own, "state.json")]
-                listed = parse_json_object(await read_small_file(state), state.location)
+                listed = await read_json_object(state)
                 found += [files[locations.join(own, f["filename"])] for f in listed["_data_files"]]
         except (KeyError, TypeError) as error:
             raise DamagedFileError(

@@ -1,7 +1,6 @@
 """The small, versioned JSON files of a work area. Each appears whole or not at all."""
 
 import asyncio
-import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,7 +8,9 @@ from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.concurrency import uninterrupted, with_grace
-from shardmill_workers.errors import StorageError, UnsupportedError
+from shardmill_workers.errors import DamagedFileError, StorageError
+from shardmill_workers.formats.small_files import VersionedJson
+from shardmill_workers.sizes import GIB
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.os_errors import explained
 from shardmill_workers.storage.scope import require_allowed
@@ -17,6 +18,8 @@ from shardmill_workers.storage.scope import require_allowed
 VERSION = 2
 Document = dict[str, Any]
 
+_IF_NEWER = "finish that job with it, or remove the hidden folder that holds this file"
+_FORMAT = VersionedJson(None, VERSION, most_bytes=16 * GIB, if_newer=_IF_NEWER)
 _GRACE_SECONDS = 3.0
 
 
@@ -50,7 +53,7 @@ def replace_file(
 
 
 def encode(document: Document) -> bytes:
-    return json.dumps({"version": VERSION, **document}).encode()
+    return _FORMAT.dump(document, indent=None)
 
 
 async def write(location: str, document: Document, *, durable: bool = False) -> None:
@@ -71,18 +74,10 @@ async def read(file: storage.FileInfo | None) -> Document | None:
     if file is None:
         return None
     try:
-        document = json.loads(bytes(await storage.read(file)))
-    except (ValueError, RecursionError):
+        return await _FORMAT.read(file)
+    except DamagedFileError:
         return None
     except StorageError:
         if (now := await storage.stat(file.location)) == file:
             raise
         return await read(now)
-    if not isinstance(document, dict) or not isinstance(document.get("version"), int):
-        return None
-    if document["version"] > VERSION:
-        raise UnsupportedError(
-            f"{file.location} was written by a newer shardmill; finish that job with it, "
-            "or remove the hidden folder that holds this file"
-        )
-    return document

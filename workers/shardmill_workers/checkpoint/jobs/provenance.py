@@ -1,8 +1,8 @@
 """`shardmill.json`: what an output was made from, for `--if-needed` and `verify`."""
 
 import hashlib
-import json
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,14 +12,14 @@ from shardmill_workers.checkpoint.frameworks.interface import Source
 from shardmill_workers.checkpoint.jobs.locating import step_in_name
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.state import TrainingState
-from shardmill_workers.errors import UnsupportedError
+from shardmill_workers.errors import DamagedFileError
+from shardmill_workers.formats.small_files import VersionedJson
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import FileInfo, locations
 from shardmill_workers.transfer.content import Stored
 from shardmill_workers.transfer.outputs import Output
 
-_VERSION = 1
-_MOST_BYTES = 256 * MIB
+_FORMAT = VersionedJson(None, version=1, most_bytes=256 * MIB)
 MOST_COMPARED_BYTES = 64 * MIB
 """A larger side file is known by its version, and not by its bytes."""
 _OPTIONS = (
@@ -80,28 +80,18 @@ def record_bytes(
     origin: dict[str, Any], outputs: Sequence[Output], result: dict[str, Any]
 ) -> bytes:
     files = {output.name: output.size for output in outputs}
-    record = {
-        "version": _VERSION,
-        "release": __version__,
-        **origin,
-        "result": result,
-        "files": files,
-    }
-    return json.dumps(record).encode() + b"\n"
+    record = {"release": __version__, **origin, "result": result, "files": files}
+    return _FORMAT.dump(record, indent=None)
 
 
 async def read_record(folder: str) -> dict[str, Any] | None:
-    file = await storage.stat(locations.join(folder, RECORD_FILE))
-    if file is None or not 0 < file.size <= _MOST_BYTES:
-        return None
-    try:
-        record = json.loads(bytes(await storage.read(file)))
-        if record["version"] > _VERSION:
-            raise UnsupportedError(f"{file.location} is from a newer shardmill; upgrade this one")
-        is_sound = all(isinstance(record[key], dict) for key in ("options", "result", "files"))
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return None
-    return dict(record) if is_sound else None
+    """None if it is missing or damaged."""
+    with suppress(DamagedFileError):
+        if file := await storage.stat(locations.join(folder, RECORD_FILE)):
+            record = await _FORMAT.read(file)
+            if all(isinstance(record.get(key), dict) for key in ("options", "result", "files")):
+                return record
+    return None
 
 
 def is_first_layout(record: dict[str, Any]) -> bool:

@@ -5,8 +5,8 @@ import re
 from fnmatch import fnmatchcase
 
 from shardmill_workers import storage
-from shardmill_workers.corpus.small_files import parse_json_object, read_small_file
 from shardmill_workers.errors import ShardmillError, StorageError
+from shardmill_workers.formats.small_files import parse_json_object, read_small_file
 from shardmill_workers.formats.text import decode_text
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import locations

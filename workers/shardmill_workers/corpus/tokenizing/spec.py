@@ -9,9 +9,9 @@ import msgspec
 from tokenizers import Tokenizer, __version__, models
 
 from shardmill_workers.corpus.request import PreprocessRequest
-from shardmill_workers.corpus.small_files import parse_json_object
 from shardmill_workers.corpus.tokenizing import files, lingering, vocabularies
 from shardmill_workers.errors import DamagedFileError, ShardmillError, UnsupportedError
+from shardmill_workers.formats.small_files import parse_json_object
 from shardmill_workers.formats.text import decode_text
 from shardmill_workers.storage.locations import is_hub_name
 

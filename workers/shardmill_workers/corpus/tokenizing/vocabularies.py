@@ -5,7 +5,6 @@ import re
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from shardmill_workers.corpus.small_files import parse_json_object
 from shardmill_workers.corpus.tokenizing.files import (
     DEFINITION,
     TOKENIZER_CONFIGS,
@@ -13,6 +12,7 @@ from shardmill_workers.corpus.tokenizing.files import (
     read_required,
 )
 from shardmill_workers.errors import DamagedFileError
+from shardmill_workers.formats.small_files import parse_json_object
 from shardmill_workers.formats.text import decode_text
 
 _GPT2_CONFIG = json.dumps({"eos_token": "<|endoftext|>"}).encode()  # fixed by Megatron's class

@@ -12,12 +12,15 @@ from shardmill_workers import storage
 from shardmill_workers.errors import DamagedFileError, StorageError
 from shardmill_workers.formats.indexed.layout import CODES, IndexLayout
 from shardmill_workers.formats.indexed.pair import Pair
-from shardmill_workers.formats.indexed.records import Count, FileName, RecordFormat
+from shardmill_workers.formats.small_files import VersionedJson
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import FileInfo, locations
 
 MANIFEST_SUFFIX = ".manifest.json"
-_FORMAT = RecordFormat("shardmill-dataset", version=1, most_bytes=64 * MIB)
+_FORMAT = VersionedJson("shardmill-dataset", version=1, most_bytes=64 * MIB)
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+FileName = Annotated[str, msgspec.Meta(pattern=r"^[^/\x00]+\Z")]
 
 
 class Shard(msgspec.Struct, frozen=True):

@@ -8,7 +8,8 @@ import msgspec
 
 from shardmill_workers import storage
 from shardmill_workers.errors import DamagedFileError
-from shardmill_workers.formats.indexed.records import FileName, RecordFormat
+from shardmill_workers.formats.indexed.manifest import FileName
+from shardmill_workers.formats.small_files import VersionedJson
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import FileInfo
 from shardmill_workers.storage.scope import is_allowed
@@ -16,7 +17,7 @@ from shardmill_workers.storage.scope import is_allowed
 RECORD_SUFFIX = ".record.json"
 SHARD_NUMBER = re.compile(r"-[0-9]{5}$")
 
-_FORMAT = RecordFormat("shardmill-dataset-record", version=1, most_bytes=64 * MIB)
+_FORMAT = VersionedJson("shardmill-dataset-record", version=1, most_bytes=64 * MIB)
 _Ending = Annotated[str, msgspec.Meta(pattern=r"^((-[0-9]{5})?\.(bin|idx)|\.manifest\.json)\Z")]
 
 
