@@ -8,10 +8,15 @@ from collections.abc import Sequence
 
 from shardmill.cli.embedded import run_embedded
 from shardmill.cli.terminal import reporting_errors
-from shardmill_workers.checkpoint.requests import DropInRequest
+from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.pipeline.request import DRY_RUN
 
 _NO_EFFECT = "Accepted, and not needed."
+
+
+class DropInRequest(ConvertRequest):
+    planner = "shardmill.cli.drop_in_plan:plan"
+    planner_modules = ("shardmill.cli.drop_in_plan",)
 
 
 def _show(result: dict[str, object]) -> None:

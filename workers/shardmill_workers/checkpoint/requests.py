@@ -81,7 +81,6 @@ class ConvertRequest(CheckpointRequest):
     hub_fields: ClassVar[tuple[str, ...]] = ("model",)
     planner: ClassVar[str] = f"{_JOBS}.convert:plan_conversion"
     planner_modules: ClassVar[tuple[str, ...]] = (f"{_JOBS}.convert",)
-    is_drop_in: ClassVar[bool] = False
 
     kind: Literal["convert"] = "convert"
     destination: str = option(
@@ -170,13 +169,6 @@ class ConvertRequest(CheckpointRequest):
 
     def reserved_location(self) -> str | None:
         return None if has_step(self.destination) else self.destination
-
-
-@dataclass(frozen=True, kw_only=True)
-class DropInRequest(ConvertRequest):
-    """A conversion with the habits of DeepSpeed's scripts. It replaces only its own files."""
-
-    is_drop_in: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ from shardmill_workers import storage
 from shardmill_workers.checkpoint.containers import dcp_table
 from shardmill_workers.checkpoint.containers.chunks import Chunks, NumberedFile, load_object
 from shardmill_workers.checkpoint.containers.folder import (
+    METADATA_FILE,
     Folder,
     MissingFilesError,
     blame_file,
@@ -35,17 +36,11 @@ from shardmill_workers.storage import FileInfo, locations
 from shardmill_workers.transfer.content import Stored
 from shardmill_workers.transfer.fetching import peek
 
-METADATA_FILE = ".metadata"
 MOST_METADATA_BYTES = 2 * GIB
 _RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 _DATA_FILE = re.compile(r"__(\d+)_\d+\.distcp")
 
 Path = tuple[str | int, ...]
-
-
-def is_dcp(folder: Folder) -> bool:
-    """Also one whose metadata, which comes last, is not there yet."""
-    return any(name == METADATA_FILE or name.endswith(".distcp") for name in folder.files)
 
 
 class Box(NamedTuple):

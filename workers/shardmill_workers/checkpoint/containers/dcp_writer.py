@@ -3,7 +3,8 @@
 from itertools import product
 from typing import Any
 
-from shardmill_workers.checkpoint.containers.dcp import METADATA_FILE, Path
+from shardmill_workers.checkpoint.containers.dcp import Path
+from shardmill_workers.checkpoint.containers.folder import METADATA_FILE
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_writer import TorchTemplate, torch_file
 from shardmill_workers.checkpoint.tensor import Tensor

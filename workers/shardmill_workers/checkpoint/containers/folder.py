@@ -18,7 +18,10 @@ RECORD_FILE = "shardmill.json"
 """Marks a folder as an output of ours."""
 ITERATION_FILE = "latest_checkpointed_iteration.txt"
 """Megatron's and verl's pointer to a step."""
-POINTERS = ("latest", "latest_universal", ITERATION_FILE)
+LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"
+POINTERS = (LATEST, LATEST_UNIVERSAL, ITERATION_FILE)
+METADATA_FILE = ".metadata"
+"""The table of a DCP checkpoint."""
 TRAINER_FOLDER = re.compile(r"checkpoint-(\d+)")
 TRAINER_STATE = "trainer_state.json"
 """The last file that the Trainer saves."""
@@ -125,3 +128,8 @@ class Folder:
         if missing := [name for name in names if name not in self.files]:
             raise MissingFilesError(self.location, missing)
         return [self.files[name] for name in names]
+
+
+def is_dcp(folder: Folder) -> bool:
+    """Also one whose metadata, which comes last, is not there yet."""
+    return any(name == METADATA_FILE or name.endswith(".distcp") for name in folder.files)

@@ -67,6 +67,8 @@ class Source:
 
 
 class Framework(ABC):
+    """Every job imports all of these, so a method imports the readers or writers that it needs."""
+
     name: ClassVar[str]
     formats: ClassVar[tuple[str, ...]]
     is_last_resort: ClassVar[bool] = False

@@ -17,7 +17,7 @@ from shardmill_workers.checkpoint.containers.model_files import (
 )
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
-from shardmill_workers.checkpoint.frameworks.huggingface.adapter_config import ADAPTER_CONFIG
+from shardmill_workers.checkpoint.frameworks.huggingface.file_names import ADAPTER_CONFIG
 from shardmill_workers.checkpoint.frameworks.interface import Source
 from shardmill_workers.checkpoint.jobs.frameworks import framework_of
 from shardmill_workers.checkpoint.jobs.opening import require_whole_run

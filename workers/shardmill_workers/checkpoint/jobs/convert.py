@@ -6,13 +6,13 @@ from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.checkpoint.containers.folder import RECORD_FILE
+from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.frameworks.deepspeed.tp_patterns import read_user_patterns
 from shardmill_workers.checkpoint.frameworks.interface import Source
 from shardmill_workers.checkpoint.jobs import provenance
 from shardmill_workers.checkpoint.jobs.destination import (
     find_pointers,
     find_replaced,
-    owned_entries,
     refuse_overlap,
 )
 from shardmill_workers.checkpoint.jobs.if_needed import (
@@ -20,7 +20,7 @@ from shardmill_workers.checkpoint.jobs.if_needed import (
     fitting_source,
     nothing_to_convert,
 )
-from shardmill_workers.checkpoint.jobs.opening import find_source, read_found
+from shardmill_workers.checkpoint.jobs.opening import Opened, find_source, read_found
 from shardmill_workers.checkpoint.jobs.producing import produce, wanted_for
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.tensor.findings import explain_note
@@ -71,14 +71,9 @@ def _for_step_of(source: Source, request: ConvertRequest) -> ConvertRequest:
     return replace(request, destination=destination)
 
 
-async def plan_conversion(request: ConvertRequest) -> Plan:
-    patterns = await read_user_patterns(request.tp_patterns)
-    found = await find_source(request, whole_run=request.bundle)
-    opened = await read_found(found, wanted_for(request, patterns))
-    source, reader = opened.source, opened.reader
-    request = _for_step_of(source, request)
-    history = provenance.history(source, reader.opened, request)
-    result: dict[str, Any] = {
+def _heading(opened: Opened, request: ConvertRequest) -> dict[str, Any]:
+    source = opened.source
+    return {
         "source": source.folder.title,
         "framework": opened.framework.name,
         "destination": request.destination,
@@ -86,39 +81,64 @@ async def plan_conversion(request: ConvertRequest) -> Plan:
         "step": source.state.step,
         "if_needed": request.if_needed,
     }
+
+
+async def plan_conversion(request: ConvertRequest) -> Plan:
+    patterns = await read_user_patterns(request.tp_patterns)
+    found = await find_source(request, whole_run=request.bundle)
+    opened = await read_found(found, wanted_for(request, patterns))
+    source, reader = opened.source, opened.reader
+    request = _for_step_of(source, request)
+    history, heading = provenance.history(source, reader.opened, request), _heading(opened, request)
     if request.if_needed and (fitting := await fitting_source(source, request)):
-        return await nothing_to_convert(opened, request, result | fitting)
+        return await nothing_to_convert(opened, request, heading | fitting)
     refuse_overlap(source, reader, request)
     files = await produce(source, request, reader)
-    result |= files.advice
     origin = provenance.origin(source.state, request, patterns, files.side_files)
     if request.if_needed and (earlier := await earlier_output(request, origin, files)):
-        return await nothing_to_convert(opened, request, result | earlier)
+        return await nothing_to_convert(opened, request, heading | files.advice | earlier)
+    record = provenance.record_bytes(origin | history, files.outputs, files.result)
+    files.add_marker(RECORD_FILE, record)
+    replaced = await find_replaced(files, request)
+    return await plan_files(opened, request, files, origin | history, replaced)
 
+
+async def plan_files(
+    opened: Opened,
+    request: ConvertRequest,
+    files: OutputFiles,
+    identity: object,
+    replaced: tuple[str, ...],
+    owns: tuple[str, ...] | None = None,
+) -> Plan:
+    """A job resumes only under the same `identity`. Without `owns`, it has the whole folder."""
+    source, reader = opened.source, opened.reader
     pointers = await find_pointers(files.pointer, request.destination, request, files.warnings)
-    if not request.is_drop_in:
-        record = provenance.record_bytes(origin | history, files.outputs, files.result)
-        files.add_marker(RECORD_FILE, record)
     traits = storage.traits(source.folder.location), storage.traits(request.destination)
     transfer = Transfer.plan(files.outputs, reader.sources, *traits)
-    left_out = files.holds.left_out if files.holds else []
-    result |= {"folder": request.destination, "converted": True, "left_out": left_out}
     return _Conversion(
         destination=Destination(
             request.destination,
             request.overwrite,
             tuple(map(glob.escape, files.markers)),
-            owned_entries(request),
+            owns,
             pointers,
             transfer.size,
             tuple(output.name for output in files.outputs),
-            await find_replaced(files, request),
+            replaced,
         ),
-        fingerprint=fingerprint(
-            (origin | history, request.is_drop_in, transfer.signature), reader.opened
-        ),
+        fingerprint=fingerprint((identity, transfer.signature), reader.opened),
         warnings=(*opened.warnings, *files.warnings),
         transfer=transfer,
         masks=frozenset(name for name in source.state.named("buffer") if "mask" in name.lower()),
-        result=result | {"files": transfer.files, "bytes": transfer.size, **files.result},
+        result={
+            **_heading(opened, request),
+            **files.advice,
+            "folder": request.destination,
+            "converted": True,
+            "left_out": files.holds.left_out if files.holds else [],
+            "files": transfer.files,
+            "bytes": transfer.size,
+            **files.result,
+        },
     )

@@ -7,15 +7,14 @@ from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.checkpoint.architectures.prefixes import names_in
-from shardmill_workers.checkpoint.containers.folder import Folder
+from shardmill_workers.checkpoint.containers.folder import LATEST, LATEST_UNIVERSAL, Folder
 from shardmill_workers.checkpoint.containers.model_files import CONFIG_FILE
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
-from shardmill_workers.checkpoint.frameworks.deepspeed.writing import universal, zero
-from shardmill_workers.checkpoint.frameworks.huggingface.reading import read_weights
 from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.checkpoint.jobs import provenance
 from shardmill_workers.checkpoint.jobs.destination import find_pointers
+from shardmill_workers.checkpoint.jobs.frameworks import writer_of
 from shardmill_workers.checkpoint.jobs.locating import read_pointer
 from shardmill_workers.checkpoint.jobs.opening import Opened
 from shardmill_workers.checkpoint.requests import WEIGHT_FORMATS, ConvertRequest
@@ -26,7 +25,7 @@ from shardmill_workers.storage import locations
 from shardmill_workers.transfer.content import Joined
 from shardmill_workers.transfer.fetching import peek
 
-POINTERS = {"universal": universal.POINTER, "zero": zero.POINTER}
+POINTERS = {"universal": LATEST_UNIVERSAL, "zero": LATEST}
 
 
 def _fits(source: Source, request: ConvertRequest) -> bool:
@@ -86,8 +85,10 @@ async def _has_same_names(request: ConvertRequest, planned: OutputFiles) -> bool
         return True
     folder = await Folder.read(request.destination)
     with suppress(DamagedFileError):
-        held = names_in((await read_weights(folder, Reader(), Wanted(optimizer=False))).state)
-        return {parameter.name for parameter in planned.holds.parameters} <= set(held)
+        saved = await writer_of(request.format).read(folder, Reader(), Wanted(optimizer=False))
+        return {parameter.name for parameter in planned.holds.parameters} <= set(
+            names_in(saved.state)
+        )
     return False
 
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from shardmill_workers import storage
-from shardmill_workers.checkpoint.containers.dcp import is_dcp
 from shardmill_workers.checkpoint.containers.folder import (
     RECORD_FILE,
     TRAINER_FOLDER,
@@ -14,6 +13,7 @@ from shardmill_workers.checkpoint.containers.folder import (
     Folder,
     MissingFilesError,
     blame_file,
+    is_dcp,
     read_json,
 )
 from shardmill_workers.checkpoint.containers.torch_file import Reader

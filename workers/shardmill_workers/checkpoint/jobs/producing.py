@@ -5,16 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from shardmill_workers.checkpoint.architectures.prefixes import without_prefix
-from shardmill_workers.checkpoint.architectures.translation import (
-    as_saved_model,
-    from_saved,
-)
 from shardmill_workers.checkpoint.containers.folder import Folder, MissingFilesError, blame_file
 from shardmill_workers.checkpoint.containers.model_files import find_model_files, read_model_files
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
-from shardmill_workers.checkpoint.frameworks.huggingface.first_layout import first_layout
-from shardmill_workers.checkpoint.frameworks.huggingface.fitting import as_live_model
 from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.checkpoint.jobs.bundles import complete_bundle
 from shardmill_workers.checkpoint.jobs.frameworks import writer_of
@@ -54,6 +48,9 @@ async def _with_model(source: Source, request: ConvertRequest) -> Source:
 
 async def _as_live_model(source: Source, request: ConvertRequest) -> TrainingState:
     """DeepSpeed, FSDP and verl train a transformers model, under the names it has in memory."""
+    from shardmill_workers.checkpoint.architectures.translation import as_saved_model, from_saved
+    from shardmill_workers.checkpoint.frameworks.huggingface.fitting import as_live_model
+
     state = source.state
     if state.naming == "megatron" or (state.naming == "titan" and request.model):
         state, model = as_saved_model(state)
@@ -107,6 +104,8 @@ async def produce(source: Source, request: ConvertRequest, reader: Reader) -> Ou
 
 async def reproduce(source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
     """For `verify`: what the output in the request's destination should hold."""
+    from shardmill_workers.checkpoint.frameworks.huggingface.first_layout import first_layout
+
     record = await read_record(request.destination)
     if record is None or not is_first_layout(record) or request.format not in WEIGHT_FORMATS:
         return await produce(source, request, reader)

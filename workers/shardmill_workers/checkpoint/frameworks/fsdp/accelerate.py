@@ -22,20 +22,12 @@ from shardmill_workers.checkpoint.containers.state_dicts import (
 )
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.fsdp import lora
+from shardmill_workers.checkpoint.frameworks.fsdp.file_names import MODEL_FOLDER, OPTIMIZER_FOLDER
 from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.errors import DamagedFileError, ShardmillError, UnsupportedError, name_some
 
-MODEL_FOLDER, OPTIMIZER_FOLDER = "pytorch_model_fsdp_0", "optimizer_0"
 _MODEL = re.compile(r"pytorch_model_fsdp(?:_(\d+))?(?:\.bin)?")
 _OPTIMIZER = re.compile(r"optimizer(?:_(\d+))?(?:\.bin)?")
-
-
-def detect(folder: Folder) -> bool:
-    """Without FSDP too, Accelerate saves an `optimizer.bin`, beside weights of other names."""
-    names = (*folder.files, *folder.folders)
-    if OPTIMIZER_FOLDER in names or any(name.startswith("pytorch_model_fsdp") for name in names):
-        return True
-    return "optimizer.bin" in names and not any("model" in name for name in names)
 
 
 def _numbered(folder: Folder, pattern: re.Pattern[str]) -> dict[str, int]:

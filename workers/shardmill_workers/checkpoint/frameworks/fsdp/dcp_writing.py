@@ -16,10 +16,7 @@ from shardmill_workers.checkpoint.containers.schedules import (
 )
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.containers.torch_writer import torch_file
-from shardmill_workers.checkpoint.frameworks.fsdp.accelerate import (
-    MODEL_FOLDER,
-    OPTIMIZER_FOLDER,
-)
+from shardmill_workers.checkpoint.frameworks.fsdp.file_names import MODEL_FOLDER, OPTIMIZER_FOLDER
 from shardmill_workers.checkpoint.frameworks.interface import Source
 from shardmill_workers.checkpoint.state import (
     STEP,

@@ -3,14 +3,15 @@
 import re
 from typing import Any
 
-from shardmill_workers.checkpoint.containers.dcp import is_dcp, read_dcp
-from shardmill_workers.checkpoint.containers.folder import Folder
+from shardmill_workers.checkpoint.containers.folder import Folder, is_dcp
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
-from shardmill_workers.checkpoint.containers.state_dicts import read_state
 from shardmill_workers.checkpoint.containers.torch_file import Reader
-from shardmill_workers.checkpoint.frameworks.fsdp import accelerate, verl
-from shardmill_workers.checkpoint.frameworks.fsdp.dcp_writing import write_dcp
-from shardmill_workers.checkpoint.frameworks.fsdp.verl_writing import write_verl
+from shardmill_workers.checkpoint.frameworks.fsdp.file_names import (
+    MODEL_FOLDER,
+    OPTIMIZER_FOLDER,
+    is_accelerate,
+    is_verl,
+)
 from shardmill_workers.checkpoint.frameworks.interface import Framework, Source, Wanted
 from shardmill_workers.checkpoint.requests import ConvertRequest
 
@@ -22,28 +23,28 @@ class Fsdp(Framework):
     formats = ("dcp", "verl")
 
     def detect(self, folder: Folder) -> bool:
-        return is_dcp(folder) or accelerate.detect(folder) or verl.detect(folder)
+        return is_dcp(folder) or is_accelerate(folder) or is_verl(folder)
 
     async def read(self, folder: Folder, reader: Reader, wanted: Wanted) -> Source:
-        if verl.detect(folder):
-            return await verl.read(folder, reader, wanted)
-        if accelerate.detect(folder):
-            return await accelerate.read(folder, reader, wanted)
-        dcp = await read_dcp(folder, reader)
-        state = await read_state(await dcp.leaves(), folder.location, wanted.model_key)
-        state.signature, ranks = [dcp.signature], dcp.ranks()
-        layout = "torchtitan" if state.naming == "titan" else "dcp"
-        own = [name for name in folder.files if name.endswith(".distcp")]
-        return Source(folder, state, folder.location, own, {"layout": layout, "ranks": ranks})
+        if is_verl(folder):
+            from shardmill_workers.checkpoint.frameworks.fsdp.verl import read
+        elif is_accelerate(folder):
+            from shardmill_workers.checkpoint.frameworks.fsdp.accelerate import read
+        else:
+            from shardmill_workers.checkpoint.frameworks.fsdp.plain_dcp import read
+        return await read(folder, reader, wanted)
 
     async def write(self, source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
+        from shardmill_workers.checkpoint.frameworks.fsdp.dcp_writing import write_dcp
+        from shardmill_workers.checkpoint.frameworks.fsdp.verl_writing import write_verl
+
         source.state.require_optimizer_states()
         if request.dp is not None:
             return await write_verl(source, request.dp, request.bundle, reader)
         return await write_dcp(source, request.bundle, reader)
 
     async def describe_incomplete(self, folder: Folder) -> dict[str, Any]:
-        parts = (accelerate.MODEL_FOLDER, accelerate.OPTIMIZER_FOLDER)
+        parts = (MODEL_FOLDER, OPTIMIZER_FOLDER)
         folders = [folder, *[await folder.below(name) for name in parts if name in folder.folders]]
         ranks: dict[int, dict[str, Any]] = {}
         for name, file in (item for own in folders for item in own.files.items()):

@@ -17,6 +17,7 @@ from shardmill_workers.checkpoint.containers.state_dicts import (
     twins_in,
 )
 from shardmill_workers.checkpoint.containers.torch_file import Reader, TorchFile
+from shardmill_workers.checkpoint.frameworks.fsdp.file_names import VERL_FILE
 from shardmill_workers.checkpoint.frameworks.fsdp.shards import (
     Mesh,
     describe_mesh,
@@ -32,16 +33,11 @@ from shardmill_workers.formats.torch_pickle import as_view
 from shardmill_workers.storage import FileInfo, locations
 
 MODEL_FOLDER, CONFIG_FILE = "huggingface", "fsdp_config.json"
-_FILE = re.compile(r"(model|optim|extra_state)_world_size_(\d+)_rank_\d+\.pt")
 STEP_FOLDER = re.compile(r"global_step_(\d+)")
 
 
 def file_name(kind: str, ranks: int, rank: int) -> str:
     return f"{kind}_world_size_{ranks}_rank_{rank}.pt"
-
-
-def detect(folder: Folder) -> bool:
-    return any(map(_FILE.fullmatch, folder.files))
 
 
 @dataclass
@@ -100,7 +96,7 @@ async def _open(folder: Folder, reader: Reader, kind: str, ranks: int) -> list[T
     names = [file_name(kind, ranks, rank) for rank in range(ranks)]
     files = await reader.open_all(folder.require(names), scalars=True)
     for file in files if kind != "extra_state" else ():  # a reshard copies those as they are
-        if _FILE.fullmatch(f"{file.saved_as}.pt") and f"{file.saved_as}.pt" != file.name:
+        if VERL_FILE.fullmatch(f"{file.saved_as}.pt") and f"{file.saved_as}.pt" != file.name:
             raise DamagedFileError(
                 f"{file.location} was saved as {file.saved_as}.pt; restore the right file"
             )
@@ -108,7 +104,7 @@ async def _open(folder: Folder, reader: Reader, kind: str, ranks: int) -> list[T
 
 
 async def read(folder: Folder, reader: Reader, wanted: Wanted) -> Source:
-    matches = list(filter(None, map(_FILE.fullmatch, folder.files)))
+    matches = list(filter(None, map(VERL_FILE.fullmatch, folder.files)))
     if len(sizes := {int(match[2]) for match in matches}) > 1 or not 0 < max(sizes) <= MOST_RANKS:
         raise DamagedFileError(
             f"{folder.location} has files for {sorted(sizes)} ranks; keep only those of one save"

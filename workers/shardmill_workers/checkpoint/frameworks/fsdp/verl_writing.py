@@ -20,6 +20,7 @@ from shardmill_workers.checkpoint.frameworks.fsdp.dcp_writing import (
     torch_states,
     widened,
 )
+from shardmill_workers.checkpoint.frameworks.fsdp.file_names import is_verl
 from shardmill_workers.checkpoint.frameworks.fsdp.shards import new_dtensor, new_mesh
 from shardmill_workers.checkpoint.frameworks.fsdp.verl import (
     CONFIG_FILE,
@@ -123,7 +124,7 @@ async def _add_step_files(files: OutputFiles, source: Source, ranks: int, reader
         if not name.startswith("."):
             files.add_side_file(name, reader.whole_file(file))
     for name in sorted(step.folders.keys() - {source.folder.name}):
-        if verl.detect(folder := await step.below(name)) and RECORD_FILE not in folder.files:
+        if is_verl(folder := await step.below(name)) and RECORD_FILE not in folder.files:
             other = await verl.read(folder, reader, Wanted())
             other.state.require_optimizer_states()
             source.state.signature += other.state.signature

@@ -6,11 +6,11 @@ from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.checkpoint.containers.folder import blame_file, read_json
+from shardmill_workers.checkpoint.frameworks.huggingface.file_names import ADAPTER_CONFIG
 from shardmill_workers.errors import UnsupportedError
 from shardmill_workers.storage import FileInfo, locations
 from shardmill_workers.storage.scope import is_allowed
 
-ADAPTER_CONFIG = "adapter_config.json"
 _MOST_MATCH_SECONDS = 1
 
 

@@ -14,7 +14,6 @@ from shardmill_workers.checkpoint.containers.safetensors_file import read_safete
 from shardmill_workers.checkpoint.containers.state_dicts import weights_only
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.huggingface.adapter_config import (
-    ADAPTER_CONFIG,
     AdapterConfig,
 )
 from shardmill_workers.checkpoint.frameworks.huggingface.adapters import (
@@ -25,8 +24,11 @@ from shardmill_workers.checkpoint.frameworks.huggingface.adapters import (
     base_name,
     unknown_method,
 )
+from shardmill_workers.checkpoint.frameworks.huggingface.file_names import (
+    ADAPTER_CONFIG,
+    ADAPTER_STEM,
+)
 from shardmill_workers.checkpoint.frameworks.huggingface.fitting import authorities
-from shardmill_workers.checkpoint.frameworks.huggingface.reading import ADAPTER_STEM
 from shardmill_workers.checkpoint.frameworks.huggingface.weight_files import (
     Export,
     add_file,

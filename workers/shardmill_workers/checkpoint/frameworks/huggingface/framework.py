@@ -5,8 +5,7 @@ from fnmatch import fnmatchcase
 from shardmill_workers.checkpoint.containers.folder import Folder
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
-from shardmill_workers.checkpoint.frameworks.huggingface.reading import holds_weights, read_weights
-from shardmill_workers.checkpoint.frameworks.huggingface.writing import write_weights
+from shardmill_workers.checkpoint.frameworks.huggingface.file_names import holds_weights
 from shardmill_workers.checkpoint.frameworks.interface import Framework, Source, Wanted
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.storage import FileInfo
@@ -21,9 +20,13 @@ class HuggingFace(Framework):
         return holds_weights(folder)
 
     async def read(self, folder: Folder, reader: Reader, wanted: Wanted) -> Source:
+        from shardmill_workers.checkpoint.frameworks.huggingface.reading import read_weights
+
         return await read_weights(folder, reader, wanted)
 
     async def write(self, source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
+        from shardmill_workers.checkpoint.frameworks.huggingface.writing import write_weights
+
         return await write_weights(source, request, reader)
 
     async def torch_files(self, folder: Folder) -> list[FileInfo]:

@@ -12,8 +12,9 @@ from shardmill_workers.checkpoint.containers.model_files import (
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.huggingface.adapter_config import AdapterConfig
 from shardmill_workers.checkpoint.frameworks.huggingface.adapters import PeftRun, base_name
+from shardmill_workers.checkpoint.frameworks.huggingface.file_names import holds_weights
 from shardmill_workers.checkpoint.frameworks.huggingface.fitting import with_parameters
-from shardmill_workers.checkpoint.frameworks.huggingface.reading import holds_weights, read_weights
+from shardmill_workers.checkpoint.frameworks.huggingface.reading import read_weights
 from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.state import TrainingState

@@ -21,6 +21,11 @@ from shardmill_workers.checkpoint.containers.state_dicts import (
     weights_only,
 )
 from shardmill_workers.checkpoint.containers.torch_file import Reader
+from shardmill_workers.checkpoint.frameworks.huggingface.file_names import (
+    ADAPTER_STEM,
+    OF_A_RANK,
+    PREFERRED,
+)
 from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.checkpoint.requests import MOST_RANKS
 from shardmill_workers.checkpoint.state import TrainingState
@@ -29,31 +34,9 @@ from shardmill_workers.errors import DamagedFileError
 from shardmill_workers.formats.torch_pickle import Shape, as_shape
 from shardmill_workers.storage import FileInfo
 
-ADAPTER_STEM = "adapter_model"
-FILE_NAMES = {
-    "hf": ("model", ".safetensors"),
-    "safetensors": ("model", ".safetensors"),
-    "torch": ("pytorch_model", ".bin"),
-}
-_NAMES = [
-    *(stem + extension for stem, extension in FILE_NAMES.values()),
-    *(ADAPTER_STEM + extension for _, extension in FILE_NAMES.values()),
-]
-"""In the order that `from_pretrained` prefers them."""
-_NUMBERED = re.compile(r"(?:pytorch_)?model-\d+-of-\d+\.(?:safetensors|bin)")
-_OF_A_RANK = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
 _OFFSETS_KEY = "DCP_SHARDING_INFO"
 _NORM = re.compile(r"[Nn]orm|(^|\.)ln_")
 _TRAINERS_OPTIMIZER = ("optimizer.pt", "optimizer.bin")
-
-
-def holds_weights(folder: Folder) -> bool:
-    return folder.chosen is not None or any(
-        name.removesuffix(".index.json") in _NAMES
-        or _NUMBERED.fullmatch(name)
-        or _OF_A_RANK.fullmatch(name)
-        for name in folder.files
-    )
 
 
 class _Weights(NamedTuple):
@@ -140,13 +123,13 @@ async def _read_chosen(file: FileInfo, reader: Reader, wanted: Wanted) -> Traini
 
 
 async def _read_folder(folder: Folder, reader: Reader) -> tuple[list[str], list[_Weights]]:
-    for name in _NAMES:
+    for name in PREFERRED:
         if name in folder.files:
             return [name], [await _read_file(folder.files[name], reader)]
         if index := folder.files.get(f"{name}.index.json"):
             names, shards = await _read_indexed(folder, index, reader)
             return [f"{name}.index.json", *names], shards
-    if names := sorted(filter(_OF_A_RANK.fullmatch, folder.files)):
+    if names := sorted(filter(OF_A_RANK.fullmatch, folder.files)):
         return names, [await _read_ranks(folder, names, reader)]
     raise MissingFilesError(folder.location, ["the index of its numbered files of weights"])
 

@@ -7,7 +7,7 @@ from shardmill_workers.checkpoint.architectures.quantized import quantized_names
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.safetensors_file import safetensors_file
 from shardmill_workers.checkpoint.containers.torch_writer import torch_file
-from shardmill_workers.checkpoint.frameworks.huggingface.reading import FILE_NAMES
+from shardmill_workers.checkpoint.frameworks.huggingface.file_names import FILE_NAMES
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.state import Parameter, TrainingState
 from shardmill_workers.checkpoint.tensor import Tensor

@@ -11,8 +11,13 @@ from shardmill_workers.checkpoint.architectures.megatron_names import (
     spellings,
     stacked_axes,
 )
-from shardmill_workers.checkpoint.containers.dcp import Dcp, is_dcp, read_dcp
-from shardmill_workers.checkpoint.containers.folder import Folder, MissingFilesError, read_json
+from shardmill_workers.checkpoint.containers.dcp import Dcp, read_dcp
+from shardmill_workers.checkpoint.containers.folder import (
+    Folder,
+    MissingFilesError,
+    is_dcp,
+    read_json,
+)
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.megatron.assembly import (
     States,
@@ -27,6 +32,7 @@ from shardmill_workers.checkpoint.frameworks.megatron.buckets import (
     fill,
     find_places,
 )
+from shardmill_workers.checkpoint.frameworks.megatron.file_names import BACKEND_FILE, COMMON_FILE
 from shardmill_workers.checkpoint.frameworks.megatron.run import Run, read_run
 from shardmill_workers.checkpoint.frameworks.megatron.slots import BUFFERS, Cut, Slot
 from shardmill_workers.checkpoint.tensor import Tensor, assemble
@@ -34,7 +40,7 @@ from shardmill_workers.errors import UnsupportedError
 from shardmill_workers.formats.dtypes import DTYPES
 from shardmill_workers.formats.torch_pickle import Shape
 
-BACKEND_FILE, COMMON_FILE, COMMON_KEY = "metadata.json", "common.pt", "common_state/shard_0_1"
+COMMON_KEY = "common_state/shard_0_1"
 _CHAIN = r"(?:chained_(\d+)\.)?"
 _OPTIMIZER = re.compile(_CHAIN + r"optimizer\.")
 _NAMED = re.compile(_CHAIN + r"optimizer\.state\.(\w+)\.(.+)")

@@ -25,6 +25,7 @@ from shardmill_workers.checkpoint.frameworks.megatron.buckets import (
     fill,
     find_places,
 )
+from shardmill_workers.checkpoint.frameworks.megatron.file_names import RANK_FOLDER
 from shardmill_workers.checkpoint.frameworks.megatron.run import Run, saved_arguments, values_of
 from shardmill_workers.checkpoint.frameworks.megatron.slots import (
     BUFFERS,
@@ -39,7 +40,6 @@ from shardmill_workers.errors import UnsupportedError
 from shardmill_workers.formats.dtypes import DTYPES
 from shardmill_workers.formats.torch_pickle import as_view
 
-RANK_FOLDER = re.compile(r"mp_rank_\d\d+(_\d{3,}){0,2}")
 MODEL_FILE, OPTIMIZER_FILE = "model_optim_rng.pt", "distrib_optim.pt"
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.*)")
 _LOCAL_EXPERT = re.compile(r"\.experts\.local_experts\.(?P<expert>\d+)\.(?P<rest>.*)")

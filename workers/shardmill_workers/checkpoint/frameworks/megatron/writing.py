@@ -21,12 +21,15 @@ from shardmill_workers.checkpoint.containers.torch_writer import torch_file
 from shardmill_workers.checkpoint.frameworks.interface import Source
 from shardmill_workers.checkpoint.frameworks.megatron.assembly import SCHEDULE
 from shardmill_workers.checkpoint.frameworks.megatron.dist import (
-    BACKEND_FILE,
-    COMMON_FILE,
     COMMON_KEY,
     own_name,
 )
 from shardmill_workers.checkpoint.frameworks.megatron.entering import as_megatron
+from shardmill_workers.checkpoint.frameworks.megatron.file_names import (
+    BACKEND_FILE,
+    COMMON_FILE,
+    MODEL_FOLDER,
+)
 from shardmill_workers.checkpoint.frameworks.megatron.run import Run
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.state import STEP, WEIGHT, Parameter, TrainingState
@@ -36,7 +39,6 @@ from shardmill_workers.formats.inert import Instance, new_object
 from shardmill_workers.transfer.content import Constant
 from shardmill_workers.transfer.outputs import Output
 
-MODEL_FOLDER = "huggingface"
 _LAYOUT = "fully_reshardable"
 _BACKEND = {
     "sharded_backend": "torch_dist",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from shardmill_workers.checkpoint.containers.folder import LATEST_UNIVERSAL
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import TorchFile
 from shardmill_workers.checkpoint.containers.torch_writer import TorchTemplate, torch_file
@@ -23,7 +24,6 @@ from shardmill_workers.formats.torch_pickle import as_view, new_tensor
 from shardmill_workers.storage import locations
 from shardmill_workers.transfer.outputs import Output, Segment
 
-POINTER = "latest_universal"
 _MOST_NAME_BYTES = 255
 
 
@@ -126,7 +126,7 @@ def write_universal(
     checkpoint: Checkpoint, model: TrainingState, request: ConvertRequest
 ) -> OutputFiles:
     is_stage3 = checkpoint.stage == 3
-    files = _StateFiles(request.bare or (request.is_drop_in and is_stage3 and checkpoint.tp == 1))
+    files = _StateFiles(request.bare)
     outputs = [o for p in model.parameters if p.role != "buffer" for o in files.of(p)]
     for mp, file in enumerate(checkpoint.model_states):
         tree = _model_states(checkpoint, model, file)
@@ -137,4 +137,4 @@ def write_universal(
     outputs.append(Output(marker, torch_file(_optimizer_state(checkpoint, model))))
     warnings = check_loader(checkpoint, model, request.allow_loader_faults)
     rivals = ["*optim_states.pt", "mp_rank_*_model_states.pt", "zero/*"]
-    return OutputFiles(outputs, [marker], POINTER, warnings=warnings, rivals=rivals)
+    return OutputFiles(outputs, [marker], LATEST_UNIVERSAL, warnings=warnings, rivals=rivals)

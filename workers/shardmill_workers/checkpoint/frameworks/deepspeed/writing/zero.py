@@ -1,5 +1,6 @@
 """An ordinary ZeRO checkpoint for another number of ranks, or another stage."""
 
+from shardmill_workers.checkpoint.containers.folder import LATEST
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_writer import torch_file
 from shardmill_workers.checkpoint.frameworks.deepspeed.description import Checkpoint
@@ -17,8 +18,6 @@ from shardmill_workers.checkpoint.frameworks.deepspeed.writing.zero_spec import 
     choose_spec,
 )
 from shardmill_workers.transfer.outputs import Output
-
-POINTER = "latest"
 
 
 def _shard_files(checkpoint: Checkpoint, spec: ZeroSpec, mp: int) -> list[Output]:
@@ -43,7 +42,7 @@ def write_zero(checkpoint: Checkpoint, dp: int, stage: int | None) -> OutputFile
     ]
     outputs += [Output(file.name, torch_file(file.tree)) for file in checkpoint.side_files]
     marker = model_file_name(0, 0 if spec.stage == 3 else None)
-    files = OutputFiles(outputs, [marker], POINTER, {"dp": dp, "stage": spec.stage}, spec.warnings)
+    files = OutputFiles(outputs, [marker], LATEST, {"dp": dp, "stage": spec.stage}, spec.warnings)
     files.rivals = ["*_states.pt", "zero/*"]
     batch.advise(files, checkpoint, dp)
     return files
