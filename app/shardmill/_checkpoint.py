@@ -14,13 +14,13 @@ from shardmill_workers.checkpoint.architectures.megatron_names import by_layer
 from shardmill_workers.checkpoint.containers.folder import MissingFilesError
 from shardmill_workers.checkpoint.frameworks.deepspeed.tp_patterns import read_user_patterns
 from shardmill_workers.checkpoint.frameworks.interface import Wanted
-from shardmill_workers.checkpoint.jobs.locating import Found
-from shardmill_workers.checkpoint.jobs.opening import (
+from shardmill_workers.checkpoint.jobs.sources import (
     Opened,
     find_source,
     read_found,
     refuse_unchosen_engine,
 )
+from shardmill_workers.checkpoint.jobs.tags import Found
 from shardmill_workers.checkpoint.requests import CheckpointRequest
 from shardmill_workers.checkpoint.state import WEIGHT, Parameter, plain_settings
 from shardmill_workers.checkpoint.tensor import Tensor

@@ -4,12 +4,10 @@ They share their folder with other files and keep no record, so an earlier outpu
 it holds.
 """
 
-import json
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from shardmill_workers import storage
 from shardmill_workers.checkpoint.containers.folder import RECORD_FILE
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
@@ -25,12 +23,13 @@ from shardmill_workers.checkpoint.jobs.destination import (
     held_files,
     refuse_overlap,
 )
-from shardmill_workers.checkpoint.jobs.opening import find_source, read_found
 from shardmill_workers.checkpoint.jobs.producing import produce, wanted_for
 from shardmill_workers.checkpoint.jobs.provenance import origin, recorded_files
+from shardmill_workers.checkpoint.jobs.sources import find_source, read_found
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.state import TrainingState
 from shardmill_workers.errors import DamagedFileError
+from shardmill_workers.formats.small_files import read_json_object
 from shardmill_workers.pipeline import areas
 from shardmill_workers.pipeline.plan import Plan
 from shardmill_workers.sizes import KIB
@@ -68,7 +67,7 @@ async def _earlier_weights(held: dict[str, FileInfo], files: OutputFiles, format
     if single in held and 0 < held[single].size - size < KIB * (1 + files.result["tensors"]):
         found.add(single)
     with suppress(*_UNREADABLE):
-        listed = json.loads(bytes(await storage.read(held[index])))
+        listed = await read_json_object(held[index])
         if listed["metadata"] == {"total_size": size}:
             found |= {index, *listed["weight_map"].values()}
     return found

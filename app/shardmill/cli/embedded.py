@@ -10,6 +10,7 @@ import traceback
 from typing import Any
 
 from shardmill.cli.progress import ProgressDisplay
+from shardmill.cli.quick_imports import quick_imports
 from shardmill.cli.terminal import ShowResult, conclude, reporting_errors, tell
 from shardmill.jobs.record import LiveFields, Record, document, failure, new_record, request_fields
 from shardmill_workers.engines import create_engine
@@ -73,7 +74,8 @@ class _Run:
         return {**self._record, **self._live.read(), **times, "attempts": 1, **_ending(work)}
 
     async def _work(self) -> dict[str, Any]:
-        self._request.preload()
+        with quick_imports():
+            self._request.preload()
         async with self._engine as engine:
             return await run_job(self._request, engine, self._control)
 

@@ -1,6 +1,5 @@
 """The `shardmill` command. Only the module of the command that runs is imported."""
 
-import gc
 import os
 import sys
 from importlib import import_module
@@ -8,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from shardmill.cli.quick_imports import quick_imports
 from shardmill_workers import __version__
 
 # Each is a module of this package whose `command` is a function or a group of commands. It may
@@ -57,13 +57,11 @@ def main() -> None:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["--help", "-h"]},
     )
-    gc.disable()  # imports make no garbage, and looking for some slows the start
-    for name in [name for name in _COMMANDS if name in sys.argv[1:2]] or _COMMANDS:
-        module = import_module(f"shardmill.cli.{name}")
-        if isinstance(module.command, typer.Typer):
-            app.add_typer(module.command, name=name)
-        else:
-            app.command(name, cls=getattr(module, "command_class", None))(module.command)
-    gc.freeze()
-    gc.enable()
+    with quick_imports():
+        for name in [name for name in _COMMANDS if name in sys.argv[1:2]] or _COMMANDS:
+            module = import_module(f"shardmill.cli.{name}")
+            if isinstance(module.command, typer.Typer):
+                app.add_typer(module.command, name=name)
+            else:
+                app.command(name, cls=getattr(module, "command_class", None))(module.command)
     app(prog_name="shardmill")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypedDict
 
 from shardmill_workers.checkpoint.containers.folder import RECORD_FILE, TRAINER_STATE, Folder
-from shardmill_workers.checkpoint.jobs.locating import locate
-from shardmill_workers.checkpoint.jobs.opening import Opened, is_original, open_whole
 from shardmill_workers.checkpoint.jobs.provenance import step_of_run
+from shardmill_workers.checkpoint.jobs.sources import Opened, is_original, open_whole
+from shardmill_workers.checkpoint.jobs.tags import locate
 from shardmill_workers.errors import NotReadyError, ShardmillError, StorageError
 from shardmill_workers.pipeline.areas import is_inside_name
 from shardmill_workers.pipeline.plan import FinishedPlan, Plan

@@ -13,7 +13,7 @@ from shardmill_workers.checkpoint.containers.folder import (
     Folder,
 )
 from shardmill_workers.checkpoint.jobs.frameworks import framework_of
-from shardmill_workers.checkpoint.jobs.locating import find_candidates, read_pointer, step_in_name
+from shardmill_workers.checkpoint.jobs.tags import find_candidates, read_pointer, step_in_name
 from shardmill_workers.errors import ShardmillError, StorageError, name_some
 from shardmill_workers.storage import locations
 

@@ -49,8 +49,8 @@ def _experts(prefix: str, names: str) -> Block:
         "megatron": [rule(f"{_MEGATRON}.mlp.router.weight", router), fc1, fc2],
         "live": [
             rule(f"{_HF}.mlp.gate.weight", router),
-            replace(fc1, name=f"{_HF}.mlp.experts.gate_up_proj"),
-            replace(fc2, name=f"{_HF}.mlp.experts.down_proj"),
+            fc1._replace(name=f"{_HF}.mlp.experts.gate_up_proj"),
+            fc2._replace(name=f"{_HF}.mlp.experts.down_proj"),
         ],
     }
 

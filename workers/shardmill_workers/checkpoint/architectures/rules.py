@@ -17,8 +17,7 @@ Convention = Literal["live", "megatron", "titan"]
 """The names of a transformers model in memory, of Megatron's layers, or of torchtitan's."""
 
 
-@dataclass(frozen=True)
-class Module:
+class Module(NamedTuple):
     name: str
     shape: tuple[str, ...]
     """Of its weight, by the names of sizes."""
@@ -29,8 +28,7 @@ class Module:
     bias_axis: int = 0
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     name: str
     modules: tuple[Module, ...]
     views: tuple[View, ...] = ()

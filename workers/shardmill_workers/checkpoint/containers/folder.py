@@ -10,6 +10,7 @@ from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.errors import DamagedFileError, NotReadyError, StorageError, name_some
+from shardmill_workers.formats.small_files import read_small_file
 from shardmill_workers.formats.text import decode_text
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import FileInfo, Listing, locations
@@ -77,9 +78,8 @@ def blame_file(origin: str, norm: str = "its framework writes it") -> Iterator[N
 
 
 async def read_json(file: FileInfo) -> dict[str, Any]:
-    if file.size > MOST_JSON_BYTES:
-        raise DamagedFileError(f"{file.location} is over {MOST_JSON_BYTES // MIB} MiB")
-    text = decode_text(bytes(await storage.read(file)), file.location)
+    """Of a file that a framework may still be writing."""
+    text = decode_text(await read_small_file(file, MOST_JSON_BYTES), file.location)
     with blame_file(file.location, "JSON is written"):
         try:
             return {**json.loads(text)}

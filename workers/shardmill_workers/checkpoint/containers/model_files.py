@@ -1,7 +1,6 @@
 """A model's config, tokenizer and code: all that `save_pretrained` writes but the weights."""
 
 import asyncio
-import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,12 +12,12 @@ from shardmill_workers.checkpoint.containers.folder import (
     RECORD_FILE,
     TRAINER_STATE,
     Folder,
-    blame_file,
     read_json,
     refuse_broken_links,
 )
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.errors import ShardmillError, StorageError
+from shardmill_workers.formats.small_files import parse_json_object
 from shardmill_workers.pipeline.areas import matches
 from shardmill_workers.storage import FileInfo, Listing, locations
 from shardmill_workers.storage.scope import is_allowed
@@ -122,8 +121,9 @@ async def find_model_files(model: str) -> ModelFiles:
     """Those of `--model`: a folder, or a name on the hub. Its card is of another model."""
     if locations.is_hub_name(model):
         files = await _from_hub(model)
-        with blame_file(f"the {CONFIG_FILE} of {model}", "JSON is written"):
-            found = ModelFiles(model, {**json.loads(files[CONFIG_FILE])}, {**files})
+        text = files.get(CONFIG_FILE)
+        config = parse_json_object(text, f"the {CONFIG_FILE} of {model}") if text else None
+        found = ModelFiles(model, config, {**files})
     else:
         found = await read_model_files(model)
     if found.config is None:
@@ -147,8 +147,8 @@ async def find_base_config(name: str, revision: object) -> dict[str, Any] | None
         return (await read_model_files(place)).config
     from shardmill_workers.storage.hub_download import download
 
-    with blame_file(f"the {CONFIG_FILE} of {place}", "JSON is written"):
-        return {**json.loads((await download(place, [CONFIG_FILE]) / CONFIG_FILE).read_bytes())}
+    text = (await download(place, [CONFIG_FILE]) / CONFIG_FILE).read_bytes()
+    return parse_json_object(text, f"the {CONFIG_FILE} of {place}")
 
 
 async def find_weights(model: str) -> str:

@@ -16,8 +16,7 @@ from shardmill_workers.formats.dtypes import DType
 from shardmill_workers.storage import FileInfo
 
 
-@dataclass(frozen=True)
-class Wanted:
+class Wanted(NamedTuple):
     """What a job needs of a checkpoint. A reader may give more."""
 
     optimizer: bool = True

@@ -20,7 +20,7 @@ from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.huggingface.file_names import ADAPTER_CONFIG
 from shardmill_workers.checkpoint.frameworks.interface import Source
 from shardmill_workers.checkpoint.jobs.frameworks import framework_of
-from shardmill_workers.checkpoint.jobs.opening import require_whole_run
+from shardmill_workers.checkpoint.jobs.sources import require_whole_run
 from shardmill_workers.errors import UnsupportedError, name_some
 from shardmill_workers.pipeline.areas import matches
 from shardmill_workers.storage import FileInfo, locations

@@ -20,8 +20,8 @@ from shardmill_workers.checkpoint.jobs.if_needed import (
     fitting_source,
     nothing_to_convert,
 )
-from shardmill_workers.checkpoint.jobs.opening import Opened, find_source, read_found
 from shardmill_workers.checkpoint.jobs.producing import produce, wanted_for
+from shardmill_workers.checkpoint.jobs.sources import Opened, find_source, read_found
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.tensor.findings import explain_note
 from shardmill_workers.errors import DamagedFileError, ShardmillError, UnsupportedError, name_some

@@ -8,8 +8,8 @@ from shardmill_workers.checkpoint.containers.folder import LATEST
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.interface import Source
-from shardmill_workers.checkpoint.jobs.locating import read_pointer
 from shardmill_workers.checkpoint.jobs.provenance import recorded_files
+from shardmill_workers.checkpoint.jobs.tags import read_pointer
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.errors import ShardmillError, name_some
 from shardmill_workers.pipeline import pointers

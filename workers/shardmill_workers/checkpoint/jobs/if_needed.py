@@ -15,8 +15,8 @@ from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.checkpoint.jobs import provenance
 from shardmill_workers.checkpoint.jobs.destination import find_pointers
 from shardmill_workers.checkpoint.jobs.frameworks import writer_of
-from shardmill_workers.checkpoint.jobs.locating import read_pointer
-from shardmill_workers.checkpoint.jobs.opening import Opened
+from shardmill_workers.checkpoint.jobs.sources import Opened
+from shardmill_workers.checkpoint.jobs.tags import read_pointer
 from shardmill_workers.checkpoint.requests import WEIGHT_FORMATS, ConvertRequest
 from shardmill_workers.errors import DamagedFileError
 from shardmill_workers.pipeline.plan import FinishedPlan, Plan, Pointer, Run

@@ -7,8 +7,8 @@ from shardmill_workers import storage
 from shardmill_workers.checkpoint.containers.folder import MissingFilesError, blame_file
 from shardmill_workers.checkpoint.frameworks.deepspeed.tp_patterns import read_user_patterns
 from shardmill_workers.checkpoint.frameworks.interface import Wanted
-from shardmill_workers.checkpoint.jobs.opening import Opened, find_source, read_found
 from shardmill_workers.checkpoint.jobs.producing import produce
+from shardmill_workers.checkpoint.jobs.sources import Opened, find_source, read_found
 from shardmill_workers.checkpoint.requests import (
     WEIGHT_FORMATS,
     ConvertRequest,
@@ -109,7 +109,7 @@ def _facts(stated: dict[str, Any]) -> dict[str, Any]:
 
 async def _describe(opened: Opened) -> dict[str, Any]:
     state, facts = opened.source.state, opened.source.facts
-    opened.warnings += filter(None, (state.no_optimizer, state.no_untrained))
+    opened.warnings.extend(filter(None, (state.no_optimizer, state.no_untrained)))
     if state.no_tensors:
         opened.warnings.append(f"{state.no_tensors}; the shapes and counts are those of one slice")
     trained, frozen = (sum(p.numel for p in state.having(role)) for role in ("trained", "frozen"))

@@ -9,10 +9,10 @@ from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.checkpoint.jobs.comparison import Reading, values_of
 from shardmill_workers.checkpoint.jobs.frameworks import framework_of
-from shardmill_workers.checkpoint.jobs.locating import Found, locate, open_folder
-from shardmill_workers.checkpoint.jobs.opening import Opened, read_found
 from shardmill_workers.checkpoint.jobs.producing import reproduce
 from shardmill_workers.checkpoint.jobs.provenance import read_record, recorded_files
+from shardmill_workers.checkpoint.jobs.sources import Opened, read_found
+from shardmill_workers.checkpoint.jobs.tags import Found, locate, open_folder
 from shardmill_workers.checkpoint.requests import ConvertRequest, VerifyRequest
 from shardmill_workers.checkpoint.state import TrainingState
 from shardmill_workers.errors import UnsupportedError
@@ -74,7 +74,7 @@ async def pair(
 ) -> None:
     source, reader, location = opened.source, opened.reader, str(request.converted)
     is_ours = await read_record(location) is not None
-    wanted = replace(wanted, model_key=None) if is_ours else wanted
+    wanted = wanted._replace(model_key=None) if is_ours else wanted
     other = (await read_found(found, wanted, reader)).source
     conversion = await _request_for(other, location, request)
     own_slices, other_slices = source.slices(), other.slices()

@@ -12,8 +12,8 @@ from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.checkpoint.jobs.bundles import complete_bundle
 from shardmill_workers.checkpoint.jobs.frameworks import writer_of
-from shardmill_workers.checkpoint.jobs.opening import refuse_unchosen_engine
 from shardmill_workers.checkpoint.jobs.provenance import is_first_layout, read_record
+from shardmill_workers.checkpoint.jobs.sources import refuse_unchosen_engine
 from shardmill_workers.checkpoint.requests import WEIGHT_FORMATS, ConvertRequest
 from shardmill_workers.checkpoint.state import TrainingState
 from shardmill_workers.errors import UnsupportedError

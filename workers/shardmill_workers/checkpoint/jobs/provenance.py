@@ -9,7 +9,7 @@ from typing import Any
 from shardmill_workers import __version__, storage
 from shardmill_workers.checkpoint.containers.folder import RECORD_FILE, TRAINER_FOLDER
 from shardmill_workers.checkpoint.frameworks.interface import Source
-from shardmill_workers.checkpoint.jobs.locating import step_in_name
+from shardmill_workers.checkpoint.jobs.tags import step_in_name
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.state import TrainingState
 from shardmill_workers.errors import DamagedFileError

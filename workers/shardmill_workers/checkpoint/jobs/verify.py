@@ -11,9 +11,9 @@ from shardmill_workers.checkpoint.containers.torch_file import FILES_AT_ONCE, Re
 from shardmill_workers.checkpoint.frameworks.deepspeed.tp_patterns import read_user_patterns
 from shardmill_workers.checkpoint.frameworks.interface import Wanted
 from shardmill_workers.checkpoint.jobs.comparison import STALE_COPY, Reading, values_of
-from shardmill_workers.checkpoint.jobs.locating import Found
-from shardmill_workers.checkpoint.jobs.opening import Opened, find_original, find_source, read_found
 from shardmill_workers.checkpoint.jobs.pairing import find_converted, pair
+from shardmill_workers.checkpoint.jobs.sources import Opened, find_original, find_source, read_found
+from shardmill_workers.checkpoint.jobs.tags import Found
 from shardmill_workers.checkpoint.requests import VerifyRequest
 from shardmill_workers.checkpoint.tensor import Tensor
 from shardmill_workers.checkpoint.tensor.findings import explain_note

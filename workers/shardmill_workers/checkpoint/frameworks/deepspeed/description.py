@@ -55,7 +55,7 @@ class Optimizer:
 
 
 @dataclass
-class Shard:
+class ModelSlice:
     """What one model-parallel rank holds."""
 
     optimizer: Optimizer
@@ -76,7 +76,7 @@ class Checkpoint:
     tp: int
     pp: int
     config: Config
-    shards: list[Shard]
+    shards: list[ModelSlice]
     """By pipeline stage, then tensor-parallel rank. A universal checkpoint has one, merged."""
     model_states: list[TorchFile]
     """One for each model-parallel rank."""

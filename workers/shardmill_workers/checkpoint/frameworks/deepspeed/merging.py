@@ -6,7 +6,11 @@ from typing import Any
 
 from shardmill_workers.checkpoint.architectures.megatron_names import are_megatron_deepspeeds
 from shardmill_workers.checkpoint.containers.folder import blame_file
-from shardmill_workers.checkpoint.frameworks.deepspeed.description import Checkpoint, Shard, step_of
+from shardmill_workers.checkpoint.frameworks.deepspeed.description import (
+    Checkpoint,
+    ModelSlice,
+    step_of,
+)
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading.experts import join_experts
 from shardmill_workers.checkpoint.frameworks.deepspeed.tensor_parallel import (
     STAGES_DIFFER,
@@ -88,7 +92,7 @@ async def _look_replicated(assumed: Sequence[Sequence[Parameter]]) -> list[str]:
     ]
 
 
-def _place_groups(settings: list[dict[str, Any]], shard: Shard) -> list[int]:
+def _place_groups(settings: list[dict[str, Any]], shard: ModelSlice) -> list[int]:
     """Find a stage's groups among those of the stages before it, or add them."""
     places = []
     for index, own in enumerate(shard.optimizer.settings):

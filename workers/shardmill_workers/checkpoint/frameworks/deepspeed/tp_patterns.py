@@ -1,12 +1,12 @@
 """`universal_checkpoint_info`: which rule joins the tensor-parallel slices of each name."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.errors import ShardmillError, UnsupportedError
+from shardmill_workers.formats.small_files import read_json_object
 from shardmill_workers.sizes import MIB
 
 INFO_KEY = "universal_checkpoint_info"
@@ -38,7 +38,6 @@ _KNOWN = (
 )
 _AFFINE_VERSION = 1
 _MOST_MATCH_SECONDS = 0.5
-_MOST_FILE_BYTES = 16 * MIB
 _LITERAL = re.compile(r"\^((?:\w|\\[.-])*)\$")
 
 
@@ -121,12 +120,10 @@ async def read_user_patterns(location: str | None) -> dict[str, Any] | None:
     if location is None:
         return None
     file = await storage.stat(location)
-    if file is None or not 0 < file.size <= _MOST_FILE_BYTES:
-        raise ShardmillError(f"{location} (--tp-patterns) is missing, empty or over 16 MiB")
+    if file is None:
+        raise ShardmillError(f"{location} (--tp-patterns) is missing")
+    info = await read_json_object(file, 16 * MIB)
     try:
-        info = json.loads(bytes(await storage.read(file)))  # this finds the encoding and a BOM
-        if not isinstance(info, dict):
-            raise ValueError("it is not a JSON object")
         info = info.get(INFO_KEY, info)
         if unknown := [key for key in info if key not in _KNOWN]:
             raise ValueError(f"{unknown[0]!r:.100} is none of the keys {', '.join(_KNOWN)}")

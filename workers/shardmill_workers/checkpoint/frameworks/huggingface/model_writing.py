@@ -7,9 +7,7 @@ from shardmill_workers.checkpoint.architectures.quantized import quantized_names
 from shardmill_workers.checkpoint.containers.model_files import CONFIG_FILE
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
-from shardmill_workers.checkpoint.frameworks.huggingface.adapter_writing import add_adapters
 from shardmill_workers.checkpoint.frameworks.huggingface.adapters import peft_run
-from shardmill_workers.checkpoint.frameworks.huggingface.lora_merge import merge_lora
 from shardmill_workers.checkpoint.frameworks.huggingface.publishing import (
     as_published,
     config_bytes,
@@ -63,6 +61,8 @@ async def add_published(
 ) -> tuple[Export, list[str]]:
     state, heads, prefix = source.state, TrainingState([]), request.strip_prefix
     if request.merge_lora:
+        from shardmill_workers.checkpoint.frameworks.huggingface.lora_merge import merge_lora
+
         (state, heads), prefix = await merge_lora(source, request, reader), None
     _require_publishable(source, state, request)
     is_saved = source.facts["layout"] == "folder"
@@ -94,6 +94,8 @@ async def add_published(
 async def add_peft_run(
     files: OutputFiles, source: Source, request: ConvertRequest, reader: Reader
 ) -> tuple[Export, list[str]]:
+    from shardmill_workers.checkpoint.frameworks.huggingface.adapter_writing import add_adapters
+
     run = peft_run(source.state, request.strip_prefix)
     export, run = await add_adapters(files, source, run, request, reader)
     _add_heads(files, run.heads, request)

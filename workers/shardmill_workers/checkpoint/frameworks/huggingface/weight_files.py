@@ -1,7 +1,7 @@
 """Named tensors as safetensors or torch files, cut and named as transformers expects."""
 
 import json
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardmill_workers.checkpoint.architectures.quantized import quantized_names
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
@@ -19,8 +19,7 @@ from shardmill_workers.transfer.outputs import Output, Segment
 _DEFAULT_SHARD_SIZE = "5GB"
 
 
-@dataclass
-class Export:
+class Export(NamedTuple):
     tensors: dict[str, Tensor]
     aliases: dict[str, str]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardmill_workers.checkpoint.architectures.megatron_names import stacked_axes
 from shardmill_workers.checkpoint.frameworks.megatron.buckets import MASTER
-from shardmill_workers.checkpoint.frameworks.megatron.run import Run, values_of
+from shardmill_workers.checkpoint.frameworks.megatron.run_settings import RunSettings, values_of
 from shardmill_workers.checkpoint.frameworks.megatron.slots import BUFFERS, Slot, restacked
 from shardmill_workers.checkpoint.state import STEP, WEIGHT, Parameter, TrainingState
 from shardmill_workers.checkpoint.tensor import Tensor
@@ -54,7 +54,7 @@ def states_by_key(slots: Iterable[Slot]) -> dict[str, States]:
     return {key: {s: restacked(own) for s, own in found[key].items()} for key in found}
 
 
-def note_settings(run: Run, trees: Any) -> None:
+def note_settings(run: RunSettings, trees: Any) -> None:
     """Ranks repeat the groups, and experts have twins of them. An empty one counts no steps."""
     found: dict[str, dict[str, Any]] = {}
     for group in (group for groups in values_of(trees, "param_groups") for group in groups):
@@ -65,7 +65,7 @@ def note_settings(run: Run, trees: Any) -> None:
     run.groups, run.scaler = list(found.values()), next(values_of(trees, "grad_scaler"), None)
 
 
-def _groups_of(key: str, weight: Tensor, run: Run) -> list[int]:
+def _groups_of(key: str, weight: Tensor, run: RunSettings) -> list[int]:
     """Megatron does not save the groups' members, so this repeats its rules."""
     a, groups = run.arguments, list(enumerate(run.groups))
     is_vector = len(weight.shape) - stacked_axes(key) == 1 or key.endswith("bias")
@@ -81,21 +81,24 @@ def _groups_of(key: str, weight: Tensor, run: Run) -> list[int]:
     return [n for n, _ in [(n, g) for n, g in groups if is_apart(g) == is_end] or groups]
 
 
-def _torch_settings(group: Mapping[str, Any], run: Run) -> dict[str, Any]:
+def _torch_settings(group: Mapping[str, Any], run: RunSettings) -> dict[str, Any]:
     settings = {key: group[key] for key in _TORCH_SETTINGS if key in group}
     if run.arguments.get("decoupled_weight_decay") is False:
         settings["adam_w_mode"] = False
     return settings
 
 
-def _optimizer_step(run: Run) -> Any:
+def _optimizer_step(run: RunSettings) -> Any:
     counts = [group[STEP] for group in run.groups if STEP in group]
     counts += map(as_number, values_of(run.common.get("optimizer"), "common_step"))
     return max(counts, default=run.common.get("iteration"))
 
 
 def training_state(
-    weights: Mapping[str, Tensor], states: Mapping[str, States], run: Run, left_out: Sequence[str]
+    weights: Mapping[str, Tensor],
+    states: Mapping[str, States],
+    run: RunSettings,
+    left_out: Sequence[str],
 ) -> TrainingState:
     parameters, step, unsure = [], _optimizer_step(run), []
     groups = [_torch_settings(group, run) for group in run.groups] if states else []

@@ -33,7 +33,7 @@ from shardmill_workers.checkpoint.frameworks.megatron.buckets import (
     find_places,
 )
 from shardmill_workers.checkpoint.frameworks.megatron.file_names import BACKEND_FILE, COMMON_FILE
-from shardmill_workers.checkpoint.frameworks.megatron.run import Run, read_run
+from shardmill_workers.checkpoint.frameworks.megatron.run_settings import RunSettings, read_run
 from shardmill_workers.checkpoint.frameworks.megatron.slots import BUFFERS, Cut, Slot
 from shardmill_workers.checkpoint.tensor import Tensor, assemble
 from shardmill_workers.errors import UnsupportedError
@@ -68,7 +68,7 @@ def _unflattened(flat: Tensor, shape: Shape) -> Tensor:
 
 
 class Dist:
-    def __init__(self, dcp: Dcp, run: Run) -> None:
+    def __init__(self, dcp: Dcp, run: RunSettings) -> None:
         self._dcp, self.run = dcp, run
         tensors = (key for key, item in dcp.items.items() if item.dtype is not None)
         keys = {

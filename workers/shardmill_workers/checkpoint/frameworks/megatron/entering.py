@@ -6,7 +6,7 @@ from typing import Any
 from shardmill_workers.checkpoint.architectures.megatron_building import arguments_of
 from shardmill_workers.checkpoint.architectures.megatron_names import stacked
 from shardmill_workers.checkpoint.architectures.translation import as_saved_model, from_saved
-from shardmill_workers.checkpoint.frameworks.megatron.run import Run
+from shardmill_workers.checkpoint.frameworks.megatron.run_settings import RunSettings
 from shardmill_workers.checkpoint.state import (
     ADAM_STATES,
     STEP,
@@ -89,7 +89,7 @@ def _groups(state: TrainingState, has_new_rate: bool, warnings: list[str]) -> li
 
 def as_megatron(
     state: TrainingState, has_new_rate: bool, warnings: list[str]
-) -> tuple[TrainingState, Run]:
+) -> tuple[TrainingState, RunSettings]:
     state, model = as_saved_model(state)
     arguments, groups = arguments_of(model), []
     if any(len(parameter.states) > 1 for parameter in state.parameters) and state.groups:
@@ -106,4 +106,4 @@ def as_megatron(
     arguments |= {"bf16": "bfloat16" in names, "fp16": "float16" in names}
     arguments |= {"consumed_train_samples": state.samples}
     state = replace(state, parameters=parameters, left_out=left_out)
-    return state, Run({"iteration": state.step or 0}, arguments, groups)
+    return state, RunSettings({"iteration": state.step or 0}, arguments, groups)

@@ -26,7 +26,11 @@ from shardmill_workers.checkpoint.frameworks.megatron.buckets import (
     find_places,
 )
 from shardmill_workers.checkpoint.frameworks.megatron.file_names import RANK_FOLDER
-from shardmill_workers.checkpoint.frameworks.megatron.run import Run, saved_arguments, values_of
+from shardmill_workers.checkpoint.frameworks.megatron.run_settings import (
+    RunSettings,
+    saved_arguments,
+    values_of,
+)
 from shardmill_workers.checkpoint.frameworks.megatron.slots import (
     BUFFERS,
     Cut,
@@ -85,7 +89,11 @@ def _ranks(files: Iterable[TorchFile]) -> list[dict[str, Any]]:
 
 class Legacy:
     def __init__(
-        self, run: Run, files: dict[Rank, TorchFile], folders: dict[Rank, Folder], reader: Reader
+        self,
+        run: RunSettings,
+        files: dict[Rank, TorchFile],
+        folders: dict[Rank, Folder],
+        reader: Reader,
     ) -> None:
         self.run, self.files, self._folders, self._reader = run, files, folders, reader
         self.signature = [file.signature for file in files.values()]
@@ -237,7 +245,7 @@ class Legacy:
         return states_by_key(self._slots.values())
 
 
-def _folder_name(rank: Rank, run: Run) -> str:
+def _folder_name(rank: Rank, run: RunSettings) -> str:
     pp = f"_{rank.pp:03}" if run.size("pipeline_model") > 1 else ""
     return f"mp_rank_{rank.tp:02}{pp}{f'_{rank.ep:03}' if run.size('expert_model') > 1 else ''}"
 
@@ -251,7 +259,7 @@ async def open_legacy(folder: Folder, reader: Reader) -> Legacy:
     infos = [below[name].files[MODEL_FILE] for name in whole]
     files = dict(zip(whole, await reader.open_all(infos), strict=True))
     common = files[whole[0]].tree
-    run = Run(common, saved_arguments(common))
+    run = RunSettings(common, saved_arguments(common))
     if not run.saved:
         raise UnsupportedError(f"{infos[0].location} has no args, which say how it is cut")
     if (version := common.get("checkpoint_version", 0)) < 2:

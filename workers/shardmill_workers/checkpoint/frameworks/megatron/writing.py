@@ -30,7 +30,7 @@ from shardmill_workers.checkpoint.frameworks.megatron.file_names import (
     COMMON_FILE,
     MODEL_FOLDER,
 )
-from shardmill_workers.checkpoint.frameworks.megatron.run import Run
+from shardmill_workers.checkpoint.frameworks.megatron.run_settings import RunSettings
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.state import STEP, WEIGHT, Parameter, TrainingState
 from shardmill_workers.checkpoint.tensor.pickled import as_number
@@ -68,7 +68,7 @@ def _extra_states(parameter: Parameter, names: list[str]) -> Iterator[str]:
         yield f"{module}._extra_state/shard_{shard}"
 
 
-async def _add_tensors(writer: DcpWriter, state: TrainingState, run: Run) -> None:
+async def _add_tensors(writer: DcpWriter, state: TrainingState, run: RunSettings) -> None:
     is_latent = has_latent_attention(parameter.name for parameter in state.parameters)
     extra: dict[str, Any] = {}
     held = {parameter.name for parameter in state.parameters}
@@ -96,7 +96,7 @@ async def _add_tensors(writer: DcpWriter, state: TrainingState, run: Run) -> Non
             writer.share((key,), first)
 
 
-def _with_rates(run: Run, request: ConvertRequest, step: Any) -> list[dict[str, Any]]:
+def _with_rates(run: RunSettings, request: ConvertRequest, step: Any) -> list[dict[str, Any]]:
     """The loader finds a group by its rates, so these must be the new run's."""
     rates = {"max_lr": request.lr, "min_lr": request.min_lr}
     given = {key: rate for key, rate in rates.items() if rate is not None}
@@ -109,7 +109,7 @@ def _with_rates(run: Run, request: ConvertRequest, step: Any) -> list[dict[str, 
 
 
 def _optimizer(
-    groups: list[dict[str, Any]], run: Run, state: TrainingState, are_experts_apart: bool
+    groups: list[dict[str, Any]], run: RunSettings, state: TrainingState, are_experts_apart: bool
 ) -> dict[Any, Any]:
     """The plain optimizer takes no group that it has no parameters for."""
     has_biases = any(EXPERTS in p.name and p.name.endswith("bias") for p in state.parameters)
@@ -127,7 +127,7 @@ def _optimizer(
 
 
 def _training(
-    run: Run, request: ConvertRequest, state: TrainingState, are_experts_apart: bool
+    run: RunSettings, request: ConvertRequest, state: TrainingState, are_experts_apart: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """What the common state has of the optimizer, and the arguments that go with that."""
     groups = _with_rates(run, request, as_number(state.optimizer_step))
@@ -147,7 +147,7 @@ def _training(
     return common, settings | {"weight_decay": decay}
 
 
-def _expert_sizes(run: Run, request: ConvertRequest) -> dict[str, Any]:
+def _expert_sizes(run: RunSettings, request: ConvertRequest) -> dict[str, Any]:
     """The arguments, if any, with which the experts get an optimizer of their own."""
     ep, experts = request.ep or run.size("expert_model"), run.arguments["num_experts"]
     if (experts or 1) % ep and run.arguments["num_layers"]:
@@ -159,7 +159,7 @@ def _expert_sizes(run: Run, request: ConvertRequest) -> dict[str, Any]:
     return {f"{kind}_parallel_size": size for kind, size in sizes.items() if is_apart}
 
 
-def _namespace(run: Run, changes: dict[str, Any]) -> Instance:
+def _namespace(run: RunSettings, changes: dict[str, Any]) -> Instance:
     saved = run.common.get("args")
     own = saved.attributes if isinstance(saved, Instance) else _loadable(run.arguments)
     return new_object("argparse", "Namespace", **own | changes)
@@ -179,7 +179,7 @@ def _loadable(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _common_state(
-    run: Run, request: ConvertRequest, state: TrainingState
+    run: RunSettings, request: ConvertRequest, state: TrainingState
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """And the arguments that the new run needs beside the model's."""
     flops = "num_floating_point_operations_so_far"
@@ -207,11 +207,11 @@ def _common_state(
     return common, settings
 
 
-def _without_flags(run: Run) -> list[str]:
+def _without_flags(run: RunSettings) -> list[str]:
     return [key for key, usual in _WITHOUT_FLAGS.items() if run.saved.get(key, usual) != usual]
 
 
-def _warnings(run: Run, state: TrainingState) -> Iterator[str]:
+def _warnings(run: RunSettings, state: TrainingState) -> Iterator[str]:
     if state.groups and run.saved.get("consumed_train_samples") is None:
         yield (
             "the source does not say how many samples it consumed, so Megatron's schedule "
@@ -223,7 +223,7 @@ def _warnings(run: Run, state: TrainingState) -> Iterator[str]:
 
 async def write_megatron(source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
     state, run, warnings = source.state, source.state.native, list[str]()
-    if not isinstance(run, Run):
+    if not isinstance(run, RunSettings):
         state, run = as_megatron(state, request.lr is not None, warnings)
     if any(".mtp_model_layer." in parameter.name for parameter in state.parameters):
         raise UnsupportedError(

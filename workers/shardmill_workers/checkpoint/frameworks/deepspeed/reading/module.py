@@ -7,7 +7,7 @@ from typing import Any
 from shardmill_workers.checkpoint.architectures.prefixes import find_prefix, plain_name
 from shardmill_workers.checkpoint.containers.folder import blame_file
 from shardmill_workers.checkpoint.containers.torch_file import TorchFile
-from shardmill_workers.checkpoint.frameworks.deepspeed.description import Optimizer, Shard
+from shardmill_workers.checkpoint.frameworks.deepspeed.description import ModelSlice, Optimizer
 from shardmill_workers.checkpoint.state import WEIGHT, Parameter, Role
 from shardmill_workers.checkpoint.tensor import Tensor
 from shardmill_workers.formats.torch_pickle import as_view, holds_tensors
@@ -113,7 +113,7 @@ def assemble_shard(
     *,
     trained: Collection[str],
     holds_weights: bool,
-) -> Shard:
+) -> ModelSlice:
     """`holds_weights` is false in stage 3, where the state dict's parameters are empty."""
     stored = {*trained, *(parameter.name for parameter in frozen)}
     aliases = find_aliases(metadata, state_dict, stored)
@@ -131,4 +131,4 @@ def assemble_shard(
     stored.update(parameter.name for parameter in found)
     aliases = {name: target for name, target in aliases.items() if target in stored}
     dtypes = {name: tensor.dtype for name, tensor in state_dict.tensors.items()}
-    return Shard(optimizer, found, aliases, dtypes, state_dict.saved_names)
+    return ModelSlice(optimizer, found, aliases, dtypes, state_dict.saved_names)

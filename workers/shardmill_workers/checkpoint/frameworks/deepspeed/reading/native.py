@@ -9,8 +9,8 @@ from shardmill_workers.checkpoint.frameworks.deepspeed.description import (
     Checkpoint,
     Group,
     Layout,
+    ModelSlice,
     Optimizer,
-    Shard,
 )
 from shardmill_workers.checkpoint.frameworks.deepspeed.ds_config import Config
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading import (
@@ -111,7 +111,7 @@ def _without_optimizer(file: TorchFile, state_dict: StateDict) -> Optimizer:
     return Optimizer([Group(0, [weights])], [{"params": [0]}], {}, reason)
 
 
-def _is_bare_adapter(shard: Shard, metadata: dict[str, Any]) -> bool:
+def _is_bare_adapter(shard: ModelSlice, metadata: dict[str, Any]) -> bool:
     """Stage 1 does not record that it left frozen parameters out, but LoRA always has some."""
     ties = metadata.get("shared_params") or ()  # which stay in the state dict
     if any(p.role == "frozen" and p.name not in ties for p in shard.untrained):
@@ -211,7 +211,7 @@ async def _read_layers(
 
 def _pipeline_shard(
     checkpoint: Checkpoint, mp: int, optimizers: Sequence[Optimizer], layers: list[StateDict]
-) -> Shard:
+) -> ModelSlice:
     """The first stage gets all that is not trained, since layer files do not name their stage."""
     tp, state_dict = checkpoint.tp, layers[mp % checkpoint.tp]
     stages = [file.tree for file in checkpoint.model_states[mp % tp :: tp]]
@@ -223,7 +223,7 @@ def _pipeline_shard(
     shard = module.assemble_shard(
         optimizers[mp], [], state_dict, metadata, trained=trained, holds_weights=True
     )
-    return shard if mp < tp else Shard(optimizers[mp], [], {}, shard.model_dtypes)
+    return shard if mp < tp else ModelSlice(optimizers[mp], [], {}, shard.model_dtypes)
 
 
 def _is_zeropp_code(frozen: Parameter, state_dict: StateDict, config: Config) -> bool:
@@ -239,7 +239,7 @@ async def _shard(
     mp: int,
     optimizer: Optimizer,
     state_dict: StateDict,
-) -> Shard:
+) -> ModelSlice:
     file, is_stage3 = checkpoint.model_states[mp], checkpoint.layout == "stage3"
     metadata = dict(file.tree)
     frozen: list[Parameter]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardmill_workers.checkpoint.frameworks.deepspeed import zero_partitions
-from shardmill_workers.checkpoint.frameworks.deepspeed.description import Group, Shard
+from shardmill_workers.checkpoint.frameworks.deepspeed.description import Group, ModelSlice
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading import flat, stage3
 from shardmill_workers.checkpoint.frameworks.deepspeed.writing.states import (
     SharedStates,
@@ -60,7 +60,7 @@ class _Vector:
 
 
 class FlatPartitioner:
-    def __init__(self, shard: Shard, spec: ZeroSpec) -> None:
+    def __init__(self, shard: ModelSlice, spec: ZeroSpec) -> None:
         self._shard, self._spec, optimizer = shard, spec, shard.optimizer
         self._is_plain = spec.layout == "bf16"
         if [group.index for group in optimizer.groups] != list(range(len(optimizer.settings))):

@@ -9,8 +9,8 @@ from shardmill_workers.checkpoint.containers.torch_file import TorchFile
 from shardmill_workers.checkpoint.frameworks.deepspeed.description import (
     Checkpoint,
     Group,
+    ModelSlice,
     Optimizer,
-    Shard,
     pickled_shapes,
 )
 from shardmill_workers.checkpoint.frameworks.deepspeed.ds_config import Config
@@ -119,7 +119,7 @@ def as_deepspeed(
     state.groups += [{"params": []} for _ in range(_SPARE_GROUPS if is_new else 0)]
     tree = _model_states(state, groups, stage)
     extras = {"zero_stage": saved_stage(stage), "ds_version": _VERSION}
-    shard = Shard(
+    shard = ModelSlice(
         Optimizer(groups, state.groups, extras),
         [parameter for parameter in state.parameters if parameter.role != "trained"],
         state.aliases,

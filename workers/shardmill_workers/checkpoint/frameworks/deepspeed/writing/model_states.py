@@ -7,7 +7,7 @@ from typing import Any
 from shardmill_workers.checkpoint.containers.torch_writer import TorchTemplate, torch_file
 from shardmill_workers.checkpoint.frameworks.deepspeed.description import (
     Checkpoint,
-    Shard,
+    ModelSlice,
     pickled_shapes,
 )
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading.experts import AUTOEP_KEY
@@ -24,7 +24,7 @@ from shardmill_workers.transfer.content import Content
 from shardmill_workers.transfer.outputs import Output
 
 
-def _with_module(tree: dict[str, Any], shard: Shard, spec: ZeroSpec) -> dict[str, Any]:
+def _with_module(tree: dict[str, Any], shard: ModelSlice, spec: ZeroSpec) -> dict[str, Any]:
     """Stage 3 keeps empty tensors in place of the weights, and the other stages whole ones."""
     frozen = [parameter for parameter in shard.untrained if parameter.role == "frozen"]
     weights = {}
@@ -73,7 +73,7 @@ def _content_for(rank: int, ranks: int, data: Content | Tensor) -> Content:
     return data.flat_slice(rank * piece, (piece,)).content
 
 
-def _stage3_files(tree: dict[str, Any], shard: Shard, spec: ZeroSpec, mp: int) -> list[Output]:
+def _stage3_files(tree: dict[str, Any], shard: ModelSlice, spec: ZeroSpec, mp: int) -> list[Output]:
     if frozen := [parameter for parameter in shard.untrained if parameter.role == "frozen"]:
         tree["frozen_param_fragments"] = Ordered(
             (p.name, new_tensor(p.weight.dtype, (piece_size(p.numel, spec.dp),), p.weight))

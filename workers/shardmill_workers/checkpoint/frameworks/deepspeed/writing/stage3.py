@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardmill_workers.checkpoint.frameworks.deepspeed import zero_partitions
-from shardmill_workers.checkpoint.frameworks.deepspeed.description import Group, Shard
+from shardmill_workers.checkpoint.frameworks.deepspeed.description import Group, ModelSlice
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading import flat, stage3
 from shardmill_workers.checkpoint.frameworks.deepspeed.writing.states import (
     SharedStates,
@@ -41,7 +41,7 @@ class _Pieces:
 
 
 class Stage3Partitioner:
-    def __init__(self, shard: Shard, spec: ZeroSpec) -> None:
+    def __init__(self, shard: ModelSlice, spec: ZeroSpec) -> None:
         self._shard, self._spec = shard, spec
         self._sub_groups = [
             (

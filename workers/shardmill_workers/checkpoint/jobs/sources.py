@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from shardmill_workers import storage
 from shardmill_workers.checkpoint.containers.folder import (
@@ -19,7 +19,8 @@ from shardmill_workers.checkpoint.containers.folder import (
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.interface import Framework, Source, Wanted
 from shardmill_workers.checkpoint.jobs.frameworks import framework_of
-from shardmill_workers.checkpoint.jobs.locating import (
+from shardmill_workers.checkpoint.jobs.provenance import recorded_files
+from shardmill_workers.checkpoint.jobs.tags import (
     NEWEST_COMPLETE,
     Found,
     find_candidates,
@@ -28,7 +29,6 @@ from shardmill_workers.checkpoint.jobs.locating import (
     open_folder,
     step_in_name,
 )
-from shardmill_workers.checkpoint.jobs.provenance import recorded_files
 from shardmill_workers.checkpoint.requests import CheckpointRequest
 from shardmill_workers.errors import DamagedFileError, NotReadyError, ShardmillError, name_some
 from shardmill_workers.storage import locations
@@ -37,8 +37,7 @@ from shardmill_workers.storage.scope import is_allowed
 _ENGINE_FOLDER = re.compile(r"pytorch_model(_\d+)?")
 
 
-@dataclass
-class Opened:
+class Opened(NamedTuple):
     source: Source
     framework: Framework
     reader: Reader
@@ -49,7 +48,7 @@ async def read_found(found: Found, wanted: Wanted, reader: Reader | None = None)
     reader, folder = reader or Reader(), found.folder
     has_chosen_folder = wanted.model_key in folder.location.split("/")[-2:]
     if has_chosen_folder and not is_dcp(folder) and not folder.chosen:
-        wanted = replace(wanted, model_key=None)
+        wanted = wanted._replace(model_key=None)
     with blame_file(folder.title):
         source = await found.framework.read(folder, reader, wanted)
     if source.state.step is None:

@@ -26,7 +26,7 @@ _EXPONENT = re.compile(r"[-+]?\d+e[-+]?\d+")
 
 
 @dataclass
-class Run:
+class RunSettings:
     common: dict[str, Any]
     """What all ranks share, as it was pickled."""
     saved: dict[str, Any]
@@ -108,7 +108,7 @@ async def _core_config(folder: Folder) -> dict[str, Any]:
     return {}
 
 
-async def read_run(folder: Folder, common: dict[str, Any], reader: Reader) -> Run:
+async def read_run(folder: Folder, common: dict[str, Any], reader: Reader) -> RunSettings:
     saved = saved_arguments(common) or await _core_config(folder)
     if BRIDGE_STATE in folder.files:
         progress = (await reader.open(folder.files[BRIDGE_STATE], scalars=True)).tree
@@ -116,4 +116,4 @@ async def read_run(folder: Folder, common: dict[str, Any], reader: Reader) -> Ru
         saved["consumed_train_samples"] = as_number(progress["consumed_train_samples"])
     if "global_step" in common:  # NeMo's
         common = {"iteration": common["global_step"], **common}
-    return Run(common, saved)
+    return RunSettings(common, saved)
