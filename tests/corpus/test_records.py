@@ -94,6 +94,34 @@ def test_a_merge_is_replaced_by_one_of_other_parts_unless_it_is_numbered_like_th
         merge(tmp_path / "c2", b, c, overwrite=True)
 
 
+@pytest.mark.parametrize(
+    ("made_of", "suffix"),
+    [
+        (["raw/crawl", "raw/news"], ""),
+        (["parts/crawl", "parts/news"], ""),
+        (["parts/books", "raw/news"], ".idx"),
+        (["parts/books"], ".idx"),
+    ],
+)
+def test_a_merge_that_is_the_last_of_other_kinds_of_parts_is_spared(tmp_path, made_of, suffix):
+    books, code = (write_dataset(tmp_path / f"parts/{name}", [[1]]) for name in ("books", "code"))
+    web = merge(tmp_path / "parts/web", *(write_dataset(tmp_path / n, [[2]]) for n in made_of))
+    for file in [*tmp_path.rglob("crawl.*"), *tmp_path.rglob("news.*")]:
+        file.unlink()
+    before = folder_bytes(tmp_path / "parts")
+    with pytest.raises(ShardmillError, match=r"parts/web .*is the output prefix missing"):
+        merge(*(part + suffix for part in (web["prefix"], books, code)), overwrite=True)
+    assert folder_bytes(tmp_path / "parts") == before
+
+
+def test_a_merge_of_days_that_are_gone_is_replaced_by_one_of_later_days(tmp_path):
+    days = [write_dataset(tmp_path / f"day{day}", [list(day.encode())]) for day in "1234"]
+    merge(tmp_path / "recent", *days[:2])
+    for file in tmp_path.glob("day[12].*"):
+        file.unlink()
+    assert read_texts(merge(tmp_path / "recent", *days[2:], overwrite=True)["prefix"]) == ["3", "4"]
+
+
 def test_a_merge_of_merges_replaces_its_earlier_output(tmp_path):
     raw = [write_dataset(tmp_path / f"raw/{name}", [list(name.encode())]) for name in "abc"]
     a, b, c = (merge(tmp_path / Path(one).name, one)["prefix"] for one in raw)

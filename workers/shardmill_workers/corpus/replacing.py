@@ -54,33 +54,60 @@ async def _is_there(prefix: str) -> bool:
 
 
 async def refuse_last_part(prefix: str, has_suffix: bool, parts: Sequence[StoredDataset]) -> None:
-    """`merge parts/*.idx --overwrite`, with the prefix forgotten, would replace the last part.
-
-    It is taken for a part if it is named like one of its kind, unless it was made from one of
-    the parts or begins with one.
-    """
-    record = await _record_of(prefix)
+    """`merge parts/*.idx --overwrite`, with the prefix forgotten, would replace the last part."""
     if not await _is_there(prefix):
         return
-    if record and not {part.location for part in parts}.isdisjoint(record.sources):
-        return
-    peers = [part for part in parts if not record or _may_be_peer(prefix, part)]
-    if has_suffix or any(_are_alike(prefix, part.location) for part in peers):
-        with suppress(DamagedFileError, StorageError):
-            earlier = await open_dataset(prefix)
-            for part in parts:
-                if await _begins_with(earlier, part, may_equal=len(parts) == 1):
-                    return
+    if has_suffix:  # a shell's glob always gives one
+        raise ShardmillError(
+            f"{prefix} is named by one of its files, as a source is: is the output prefix "
+            "missing? If not, give the prefix without a suffix"
+        )
+    if await _is_like_a_part(prefix, parts):
         raise ShardmillError(
             f"{prefix} looks like one more part, not an earlier merge of these: is the output "
             "prefix missing? If not, remove that dataset first"
         )
 
 
-def _may_be_peer(merged: str, part: StoredDataset) -> bool:
-    """Of a recorded merge: another merge, or a dataset whose name differs only in a number."""
+async def _is_like_a_part(prefix: str, parts: Sequence[StoredDataset]) -> bool:
+    """It is if it is named like one of its kind, and was not made from one of the parts."""
+    peers = list(parts)
+    if record := await _record_of(prefix):
+        if any(part.location in record.sources for part in parts):
+            return False
+        is_stranger = not await _was_made_of_such(prefix, record, parts)
+        peers = [part for part in parts if _may_be_peer(prefix, part, is_stranger)]
+    if not any(_are_alike(prefix, part.location) for part in peers):
+        return False
+    with suppress(DamagedFileError, StorageError):
+        earlier, may_equal = await open_dataset(prefix), len(parts) == 1
+        return not any([await _begins_with(earlier, part, may_equal=may_equal) for part in parts])
+    return True
+
+
+async def _was_made_of_such(
+    merged: str, record: Provenance, parts: Sequence[StoredDataset]
+) -> bool:
+    """Of datasets that are numbered like the parts, or that all still lie beside it."""
+    if {_unnumbered(part.location) for part in parts} & set(map(_unnumbered, record.sources)):
+        return True
+    return all(
+        [_are_beside(merged, source) and await _is_there(source) for source in record.sources]
+    )
+
+
+def _may_be_peer(merged: str, part: StoredDataset, is_stranger: bool) -> bool:
+    """Of a recorded merge: another merge, or a dataset whose name differs only in a number.
+
+    If it was made of other kinds of datasets than the parts, so is any in its folder.
+    """
     is_merge = part.provenance is not None and part.provenance.job == "merge"
-    return is_merge or _unnumbered(merged) == _unnumbered(part.location)
+    is_numbered_alike = _unnumbered(merged) == _unnumbered(part.location)
+    return is_merge or is_numbered_alike or (is_stranger and _are_beside(merged, part.location))
+
+
+def _are_beside(first: str, second: str) -> bool:
+    return locations.parent(first) == locations.parent(second)
 
 
 def _unnumbered(name: str) -> str:
