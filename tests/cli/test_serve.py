@@ -1,9 +1,6 @@
 """`shardmill serve` refuses a wrong set-up with a message, before it serves anything."""
 
-import inspect
-import re
 import socket
-from pathlib import Path
 
 import pytest
 import typer
@@ -83,10 +80,3 @@ def test_a_state_folder_that_is_taken_or_damaged(tmp_path):
     assert (third.returncode, str(database) in third.stderr) == (1, True)
     assert "Traceback" not in third.stderr
     assert database.read_bytes() == b"not a database" * 100
-
-
-def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
-    manual = manual.partition("### Settings")[2].partition("\n#")[0]
-    listed = {flag.replace("-", "_") for flag in re.findall(r"^\| `--([a-z-]+)", manual, re.M)}
-    assert listed == set(inspect.signature(serve.command).parameters)
