@@ -19,7 +19,7 @@ def _values(positions: torch.Tensor, state: str) -> torch.Tensor:
     return bits.int().view(torch.float32)
 
 
-def _shard(tensors: dict[str, torch.Tensor], ranks: int) -> dict:
+def optimizer_file(tensors: dict[str, torch.Tensor], ranks: int) -> dict:
     state = {"step": 1, **{name: tensors[name] for name in STATES[1:]}}
     saved = {
         "zero_stage": 3,
@@ -45,7 +45,7 @@ def _save_model_states(tag: Path, sizes: Sequence[int], ranks: int) -> None:
     torch.save(tree, tag / "zero_pp_rank_0_mp_rank_00_model_states.pt")
 
 
-def _shard_path(tag: Path, rank: int) -> Path:
+def shard_path(tag: Path, rank: int) -> Path:
     return tag / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
 
 
@@ -59,7 +59,7 @@ def patterned(sizes: Sequence[int], ranks: int) -> Path:
         positions = before.mul_(ranks - 1).add_(torch.arange(len(steps)))
         for rank in range(ranks):
             tensors = {state: _values(positions, state) for state in STATES}
-            torch.save(_shard(tensors, ranks), _shard_path(tag, rank))
+            torch.save(optimizer_file(tensors, ranks), shard_path(tag, rank))
             positions += steps
         _save_model_states(tag, sizes, ranks)
     return tag
@@ -73,7 +73,7 @@ def hollow(tag: Path, sizes: Sequence[int], ranks: int) -> Path:
         tensors = {state: torch.empty(share, device="cpu") for state in STATES}
     for rank in range(ranks):
         with torch.serialization.skip_data(materialize_fake_tensors=True):
-            torch.save(_shard(tensors, ranks), _shard_path(tag, rank))
+            torch.save(optimizer_file(tensors, ranks), shard_path(tag, rank))
     _save_model_states(tag, sizes, ranks)
     return tag
 
@@ -81,7 +81,7 @@ def hollow(tag: Path, sizes: Sequence[int], ranks: int) -> Path:
 def are_shards_of(expected: Path, folder: Path, ranks: int) -> bool:
     for rank in range(ranks):
         ours, theirs = (
-            torch.load(_shard_path(tag, rank), weights_only=False)["optimizer_state_dict"]
+            torch.load(shard_path(tag, rank), weights_only=False)["optimizer_state_dict"]
             for tag in (folder, expected)
         )
         pairs = [(ours["fp32_flat_groups"][0], theirs["fp32_flat_groups"][0])]

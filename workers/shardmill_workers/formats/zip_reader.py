@@ -71,9 +71,9 @@ def _parse_directory(directory: memoryview, count: int, origin: str) -> list[_Re
         if magic != records.CENTRAL_MAGIC:
             raise ValueError("its zip directory is garbled")
         name_end = position + records.CENTRAL.size + named
-        size, stored, header = _widen(
-            directory[name_end : name_end + extra], [size, stored, fields[16]]
-        )
+        header = fields[16]
+        if extra:
+            size, stored, header = _widen(directory[name_end:][:extra], [size, stored, header])
         if method or flags & records.ENCRYPTED:
             raise UnsupportedError(
                 f"{origin} is a compressed or encrypted zip, which torch.save never writes; "

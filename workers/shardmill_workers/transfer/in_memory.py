@@ -19,9 +19,9 @@ from shardmill_workers.transfer.content import (
     SourceEntry,
     Stored,
 )
+from shardmill_workers.transfer.entries import Sources
 from shardmill_workers.transfer.lanes import BatchResult, Route, run_batch
 from shardmill_workers.transfer.outputs import Batch, Lane, Output
-from shardmill_workers.transfer.phases import Sources
 
 _MOST_EXTRA_BYTES = 64 * KIB
 """What is read of an entry only to check its CRC. Padding is less."""
@@ -59,7 +59,7 @@ class MemoryReader:
         self._sources, self._route = sources, Route(traits, None, counts_gaps=False)
         self._completes_entries = completes_entries
         self._lock = threading.Lock()
-        self._stretches: defaultdict[int, set[RangeCrc]] = defaultdict(set)
+        self._ranges: defaultdict[int, set[RangeCrc]] = defaultdict(set)
         self._bytes_read: Counter[int] = Counter()
         self._is_sound: dict[int, bool] = {}
 
@@ -70,14 +70,13 @@ class MemoryReader:
             if kind == DAMAGED:
                 raise _damaged(*subject.split("\0", 1))
         coverage = Coverage([result["read"]])
-        found = coverage.found(self._sources.files)
-        entries = [found.get(number) or self._sources.entries[number] for number in coverage]
+        entries = list(coverage.in_doubt(self._sources))
         with self._lock:
             due = [item for entry in entries for item in self._account(entry, coverage)]
         rest = [Stored(entry, *gap) for entry, _, gaps in due for gap in gaps]
         late = Coverage([(await self._read(rest))["read"]] if rest else [])
         for entry, known, _ in due:
-            crc = known ^ whole_crc(late.stretches(entry), entry.size)
+            crc = known ^ whole_crc(late.ranges(entry), entry.size)
             self._is_sound[entry.number] = crc == entry.crc
         for entry in entries:
             if not self._is_sound.get(entry.number, True):
@@ -93,17 +92,17 @@ class MemoryReader:
         self, entry: SourceEntry, coverage: Coverage
     ) -> Iterator[tuple[SourceEntry, int, list[tuple[int, int]]]]:
         """If its check is due: the entry, the known share of its CRC, and the gaps to read."""
-        number, fresh = entry.number, coverage.stretches(entry)
+        number, fresh = entry.number, coverage.ranges(entry)
         if sum(length for _, length, _ in fresh) >= entry.size:
             yield entry, *coverage.tile(entry)
         elif number not in self._is_sound:
-            earlier = self._stretches[number]
+            earlier = self._ranges[number]
             self._bytes_read[number] += sum(length for _, length, _ in set(fresh) - earlier)
             earlier.update(fresh)
             unread = entry.size - self._bytes_read[number]
             if self._completes_entries or unread <= _MOST_EXTRA_BYTES:
                 log = ReadLog()
-                for stretch in earlier:
-                    if stretch[0] >= 0:  # scattered ones have lost their places
-                        log.add(entry, stretch)
+                for part in earlier:
+                    if part[0] >= 0:  # scattered ones have lost their places
+                        log.add(entry, part)
                 yield entry, *Coverage([log.packed()]).tile(entry)

@@ -1,28 +1,21 @@
 """The phases that build planned outputs: copy, check the sources' CRCs, seal shared files."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.pipeline.plan import Advance, Phase, Run, Task
-from shardmill_workers.storage import FileInfo, Traits
-from shardmill_workers.transfer.checksums import Coverage, whole_crc
-from shardmill_workers.transfer.content import DAMAGED, Notes, SourceEntry, Stored
+from shardmill_workers.storage import Traits
+from shardmill_workers.transfer.checksums import Audit, Coverage
+from shardmill_workers.transfer.content import DAMAGED, Notes, SourceEntry
+from shardmill_workers.transfer.entries import Sources
 from shardmill_workers.transfer.lanes import BatchResult, Route, run_batch
 from shardmill_workers.transfer.outputs import Output, schedule, signature
 from shardmill_workers.transfer.packing import Book, Bookmark, Packed, bind
 from shardmill_workers.transfer.sealing import Seal, seals_of, write_seals
-
-
-class _Audit(NamedTuple):
-    damaged: list[SourceEntry]
-    gaps: Book
-    tasks: list[Task[Bookmark]]
-    partial: list[tuple[SourceEntry, int]]
-    """The entries with gaps, and the share of their CRC that is known."""
 
 
 class Outcome(NamedTuple):
@@ -30,11 +23,6 @@ class Outcome(NamedTuple):
     """What is wrong with each source file that is."""
     notes: dict[str, dict[str, tuple[float, ...]]]
     """The names that each kind of finding concerns, with their figures."""
-
-
-class Sources(NamedTuple):
-    files: Sequence[FileInfo]
-    entries: Mapping[int, SourceEntry]
 
 
 @dataclass(frozen=True)
@@ -100,18 +88,13 @@ class Transfer:
 
     async def _check(self, run: Run, logs: list[str]) -> list[SourceEntry]:
         """Return the entries whose CRC is wrong, after reading what no output needed."""
-        audit: _Audit = await _call(run, "check", _audit, (self.sources, self.writes), logs)
-        if not audit.partial:
-            return audit.damaged
-        rest = audit.gaps, Route(self.source, None, counts_gaps=False)
-        phase = Phase("check the rest", "bytes", _copy, rest, audit.tasks, resumable=False)
+        audit, book, tasks = await _call(run, "check", _audit, (self.sources, self.writes), logs)
+        if not tasks:
+            return list(audit.damaged)
+        rest = book, Route(self.source, None, counts_gaps=False)
+        phase = Phase("check the rest", "bytes", _copy, rest, tasks, resumable=False)
         coverage = Coverage(result["read"] for result in await run.phase(phase))
-        late = [
-            entry
-            for entry, known in audit.partial
-            if known ^ whole_crc(coverage.stretches(entry), entry.size) != entry.crc
-        ]
-        return sorted(audit.damaged + late, key=lambda entry: entry.number)
+        return coverage.damaged_after(audit, self.sources.unpacked())
 
 
 async def _call(run: Run, name: str, work: Any, shared: object, payload: object) -> Any:
@@ -126,18 +109,8 @@ async def _copy(shared: tuple[Book, Route], mark: Bookmark, advance: Advance) ->
 
 async def _audit(
     shared: tuple[Packed[Sources], bool], logs: list[str], _advance: Advance
-) -> _Audit:
+) -> tuple[Audit, Book, list[Task[Bookmark]]]:
     packed, only_those_read = shared
-    sources, coverage = packed.unpacked(), Coverage(logs)
-    entries = {**sources.entries, **coverage.found(sources.files)}
-    damaged, partial, gaps = [], [], []
-    for entry in (entries[number] for number in (coverage if only_those_read else entries)):
-        if entry.crc is None:
-            continue
-        known, missing = coverage.tile(entry)
-        if missing:
-            partial.append((entry, known))
-            gaps += [Output("", [Stored(entry, start, length)]) for start, length in missing]
-        elif known != entry.crc:
-            damaged.append(entry)
-    return _Audit(damaged, *bind(gaps, schedule(gaps, None).batches), partial)
+    audit = Coverage(logs).audit(packed.unpacked(), only_those_read)
+    gaps = [Output("", [content]) for content in audit.unread]
+    return audit._replace(unread=[]), *bind(gaps, schedule(gaps, None).batches)

@@ -1,6 +1,8 @@
 """Opens torch files by their metadata alone: each tensor becomes a recipe over byte ranges."""
 
 import io
+import re
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,14 +28,16 @@ from shardmill_workers.transfer.content import (
     Stored,
     Zeros,
 )
-from shardmill_workers.transfer.phases import Sources
+from shardmill_workers.transfer.entries import EntryLayout, EntryTable, Sources
 
 FILES_AT_ONCE = 32
 _HEAD_BYTES = 16 * KIB
 _SCALAR_BYTES = 8
 _MOST_SCALARS = 65_536
 _MOST_REPEATED_BYTES = 4 * GIB
-_SHARED_PICKLES = 16  # they differ only by the device that they name
+_SHARED_PICKLES = 8
+_DEVICE = re.compile(rb"X[\5-\7]\0\0\0(?:cuda|[hnx]pu):[0-9]{1,2}")
+"""In a pickle: all that the ranks of a node usually differ in, and of no meaning here."""
 
 
 def viewed(view: View, stored: Content) -> Tensor:
@@ -52,13 +56,24 @@ class TorchFile:
     tree: Any
     saved_as: str
     """The name, without its extension, that the file had when torch wrote it."""
-    entries: dict[str, SourceEntry]
-    """By storage key."""
+    entries: EntryTable
+    indices: dict[str, int]
+    """Of its entries, by storage key."""
     storages: dict[str, Storage]
     scalars: dict[str, Constant]
     signature: str
     """Changes with the content, and where there are CRCs, with nothing else."""
-    has_crcs: bool
+
+    @classmethod
+    def unsaved(cls, name: str, tree: Any) -> "TorchFile":
+        """Stands for a file that exists only as its tree."""
+        info = FileInfo(name, 0, "")
+        entries = EntryTable(info, 0, "", EntryLayout((), (), ()), array("I"))
+        return cls(info, tree, "", entries, {}, {}, {}, "")
+
+    @property
+    def has_crcs(self) -> bool:
+        return self.entries.crcs is not None
 
     @property
     def location(self) -> str:
@@ -68,12 +83,16 @@ class TorchFile:
     def name(self) -> str:
         return locations.name(self.info.location)
 
+    def index_of(self, stored: Storage) -> int:
+        index = self.indices.get(stored.key)
+        if index is None or self.entries.layout.sizes[index] < stored.size:
+            raise ValueError(f"the data of its storage {stored.key} is missing or too short")
+        return index
+
     def content(self, stored: Storage) -> Content:
         if not stored.count:
             return Zeros(0)
-        entry = self.entries.get(stored.key)
-        if entry is None or entry.size < stored.size:
-            raise ValueError(f"the data of its storage {stored.key} is missing or too short")
+        entry = self.entries[self.index_of(stored)]
         return self.scalars.get(stored.key) or Stored(entry, 0, stored.size)
 
     def tensor(self, value: Any) -> Tensor | None:
@@ -135,8 +154,9 @@ class Reader:
 
     def __init__(self, *, is_thorough: bool = False) -> None:
         """`is_thorough` also checks the parts of a zip that no conversion needs."""
-        self.entries: dict[int, SourceEntry] = {}
         self.opened: list[FileInfo] = []
+        self._tables: dict[int, EntryTable] = {}
+        self._layouts: dict[EntryLayout, tuple[EntryLayout, dict[str, int]]] = {}
         self._is_thorough = is_thorough
         self._trees: dict[bytes, tuple[Any, dict[str, Storage]]] = {}
 
@@ -147,7 +167,7 @@ class Reader:
 
     @property
     def sources(self) -> Sources:
-        return Sources(self.opened, self.entries)
+        return Sources(self.opened, self._tables)
 
     def whole_file(self, file: FileInfo) -> Stored:
         """Any file, as it is."""
@@ -192,20 +212,25 @@ class Reader:
             else:
                 raise explain_foreign(file.location, start)
             has_crcs = any(entry.crc for entry in found)
-            entries = {
-                key: SourceEntry(
-                    first + i, file, e.name, e.offset, e.size, e.crc if has_crcs else None
-                )
-                for i, (key, e) in enumerate(data.items())
-            }
-            self.entries.update((entry.number, entry) for entry in entries.values())
+            layout, indices = self._shared_layout(data)
+            crcs = array("I", (entry.crc for entry in data.values())) if has_crcs else None
+            entries = self._tables[first] = EntryTable(
+                file, first, f"{saved_as}/data/", layout, crcs
+            )
             signature = repr([(e.size, e.crc) for e in found]) if has_crcs else repr(file)
             small = await _read_scalars(entries, read) if scalars else {}
-            opened = TorchFile(file, tree, saved_as, entries, storages, small, signature, has_crcs)
+            opened = TorchFile(file, tree, saved_as, entries, indices, storages, small, signature)
             if not shares_tree:
                 for stored in storages.values():
                     stored.data = opened.content(stored)
         return opened
+
+    def _shared_layout(self, data: dict[str, ZipEntry]) -> tuple[EntryLayout, dict[str, int]]:
+        offsets, sizes = (e.offset for e in data.values()), (e.size for e in data.values())
+        layout = EntryLayout(tuple(data), tuple(offsets), tuple(sizes))
+        if layout not in self._layouts:
+            self._layouts[layout] = layout, {key: index for index, key in enumerate(data)}
+        return self._layouts[layout]
 
     async def _read_zip(
         self, file: FileInfo, found: list[ZipEntry], read: ReadSpans, shares_tree: bool
@@ -222,11 +247,12 @@ class Reader:
         if any(entry.crc for entry in found):
             for entry, block in zip(checked, blocks, strict=True):
                 _require_crc(SourceEntry(0, file, entry.name, 0, entry.size, entry.crc), block)
-        parsed = self._trees.get(text) if shares_tree else None
+        key = _DEVICE.sub(b"", text) if shares_tree else b""
+        parsed = self._trees.get(key)
         if parsed is None:
             parsed = read_tree(io.BytesIO(text), file.location)
-            if shares_tree and len(self._trees) < _SHARED_PICKLES:
-                self._trees[text] = parsed
+            if key and len(self._trees) < _SHARED_PICKLES:
+                self._trees[key] = parsed
         data = {name[5:]: entry for name, entry in by_name.items() if name.startswith("data/")}
         return pickled.name.partition("/")[0], *parsed, data
 
@@ -239,8 +265,10 @@ def _require_crc(entry: SourceEntry, data: bytes) -> None:
         )
 
 
-async def _read_scalars(entries: dict[str, SourceEntry], read: ReadSpans) -> dict[str, Constant]:
-    small = [(key, e) for key, e in entries.items() if 0 < e.size <= _SCALAR_BYTES][:_MOST_SCALARS]
+async def _read_scalars(entries: EntryTable, read: ReadSpans) -> dict[str, Constant]:
+    keys, _, sizes = entries.layout
+    indices = [index for index, size in enumerate(sizes) if 0 < size <= _SCALAR_BYTES]
+    small = [(keys[index], entries[index]) for index in indices[:_MOST_SCALARS]]
     blocks = await read([(entry.offset, entry.size) for _, entry in small])
     scalars = {key: Constant(bytes(data)) for (key, _), data in zip(small, blocks, strict=True)}
     for key, entry in small:

@@ -22,6 +22,7 @@ from shardmill_workers.checkpoint.frameworks.deepspeed.reading import (
     ranks,
     stage3,
 )
+from shardmill_workers.checkpoint.frameworks.deepspeed.reading.frozen import read_frozen
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading.module import StateDict
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading.stage0 import read_stage0
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading.states import group_shapes
@@ -244,7 +245,7 @@ async def _shard(
     metadata = dict(file.tree)
     frozen: list[Parameter]
     if is_stage3:
-        frozen, others = await stage3.read_frozen(folder, reader, file, mp, checkpoint.dp)
+        frozen, others = await read_frozen(folder, reader, file, mp, checkpoint.dp)
         checkpoint.files += others
         if codes := [p.name for p in frozen if _is_zeropp_code(p, state_dict, checkpoint.config)]:
             checkpoint.no_untrained = (

@@ -1,5 +1,6 @@
 """Opens the files of every rank, and checks that they belong to one save."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,6 @@ from shardmill_workers.checkpoint.containers.folder import MissingFilesError, bl
 from shardmill_workers.checkpoint.containers.torch_file import Reader, TorchFile
 from shardmill_workers.checkpoint.frameworks.deepspeed.ds_config import first_difference
 from shardmill_workers.checkpoint.frameworks.deepspeed.tag_folder import (
-    OPTIMIZER_FILE,
     TagFolder,
     model_file_name,
     optimizer_file_name,
@@ -18,6 +18,7 @@ from shardmill_workers.formats.inert import Instance
 from shardmill_workers.storage import FileInfo, locations
 
 MIXED = "they are not from one save; keep only the files of one"
+_RANKS_IN_NAME = re.compile(r"zero_pp_rank_([0-9]{1,9})_?mp_rank_([0-9]{1,9})_")
 
 
 def rank_count(value: Any) -> int:
@@ -111,8 +112,8 @@ async def open_model_states(folder: TagFolder, reader: Reader, *, stage3: bool) 
     return files
 
 
-def _require_own_name(file: TorchFile) -> None:
-    saved, own = map(OPTIMIZER_FILE.fullmatch, (f"{file.saved_as}.pt", file.name))
+def require_own_name(file: TorchFile) -> None:
+    saved, own = map(_RANKS_IN_NAME.search, (f"{file.saved_as}.pt", file.name))
     if saved and own and list(map(int, saved.groups())) != list(map(int, own.groups())):
         raise DamagedFileError(
             f"{file.location} was saved as {file.saved_as}.pt, so it holds another rank's "
@@ -131,7 +132,7 @@ async def open_optimizer_files(
     ranks = sorted(folder.optimizer_files)
     files = await reader.open_all([folder.optimizer_files[rank] for rank in ranks], scalars=True)
     for file in files:
-        _require_own_name(file)
+        require_own_name(file)
     if files:
         require_agreement(files, "zero_stage", saved_stage)
         require_agreement(files, "partition_count", _partitions)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from shardmill_workers.checkpoint.containers.folder import MissingFilesError, blame_file
-from shardmill_workers.checkpoint.containers.torch_file import Reader, TorchFile
+from shardmill_workers.checkpoint.containers.folder import blame_file
+from shardmill_workers.checkpoint.containers.torch_file import TorchFile
 from shardmill_workers.checkpoint.frameworks.deepspeed.description import Group, Optimizer
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading.ranks import (
     MIXED,
@@ -16,7 +16,6 @@ from shardmill_workers.checkpoint.frameworks.deepspeed.reading.states import (
     group_shapes,
     read_partitions,
 )
-from shardmill_workers.checkpoint.frameworks.deepspeed.tag_folder import TagFolder, model_file_name
 from shardmill_workers.checkpoint.frameworks.deepspeed.zero_partitions import (
     piece_size,
     stage3_padding,
@@ -24,7 +23,7 @@ from shardmill_workers.checkpoint.frameworks.deepspeed.zero_partitions import (
 from shardmill_workers.checkpoint.state import WEIGHT, Parameter, plain_settings
 from shardmill_workers.checkpoint.tensor import Tensor
 from shardmill_workers.errors import DamagedFileError
-from shardmill_workers.formats.torch_pickle import Shape, as_shape
+from shardmill_workers.formats.torch_pickle import Shape
 from shardmill_workers.transfer.stripes import Gathered, are_tiny
 
 WEIGHTS_KEY = "fp32_flat_groups"
@@ -116,35 +115,3 @@ def read_stage3(files: Sequence[TorchFile], model_states: TorchFile) -> Optimize
                 "partial offload (`ratio` below 1) leaves it"
             )
     return optimizer
-
-
-async def read_frozen(
-    folder: TagFolder, reader: Reader, model_states: TorchFile, mp: int, dp: int
-) -> tuple[list[Parameter], list[TorchFile]]:
-    """Gather the frozen parameters. Only they need the other ranks' model states."""
-    shapes = model_states.tree.get("frozen_param_shapes")
-    if not shapes:
-        return [], []
-    ranks = [(mp, rank) for rank in range(1, dp)]
-    if missing := [rank for rank in ranks if rank not in folder.stage3_model_files]:
-        names = [
-            f"{model_file_name(mp + rank % folder.sp, rank)} (with its part of the frozen weights)"
-            for _, rank in missing
-        ]
-        raise MissingFilesError(folder.location, names)
-    others = await reader.open_all([folder.stage3_model_files[r] for r in ranks], shares_tree=True)
-    files = [model_states, *others]
-    require_agreement(files, "global_steps", lambda file: file.tree.get("global_steps"))
-    parameters = []
-    for name, saved_shape in shapes.items():
-        shape = as_shape(saved_shape)
-        piece, fragments = piece_size(math.prod(shape), dp), []
-        for file in files:
-            with blame_file(file.location):
-                fragments.append(file.required_tensor(file.tree["frozen_param_fragments"][name]))
-                if (fragments[-1].numel, fragments[-1].dtype) != (piece, fragments[0].dtype):
-                    raise ValueError(f"its part of the frozen {name} does not fit that shape")
-        dtype, stripes = fragments[0].dtype, [fragment.content for fragment in fragments]
-        content = Gathered(stripes, 0, piece * dtype.size, math.prod(shape) * dtype.size)
-        parameters.append(Parameter(name, {WEIGHT: Tensor(dtype, shape, content)}, role="frozen"))
-    return parameters, others

@@ -22,6 +22,7 @@ from shardmill_workers.checkpoint.frameworks.deepspeed.reading import (
     ranks,
     stage3,
 )
+from shardmill_workers.checkpoint.frameworks.deepspeed.reading.frozen import read_frozen
 from shardmill_workers.checkpoint.frameworks.deepspeed.reading.states import group_shapes
 from shardmill_workers.checkpoint.frameworks.deepspeed.tag_folder import TagFolder
 from shardmill_workers.checkpoint.state import STEP, WEIGHT, Parameter
@@ -207,7 +208,7 @@ async def _add_untrained(
     if checkpoint.stage == 3 and not ours and not frozen:
         if metadata.get("frozen_param_shapes") and checkpoint.tp > 1:
             raise _lacks_frozen(folder)
-        frozen, others = await stage3.read_frozen(folder, reader, first, 0, checkpoint.dp)
+        frozen, others = await read_frozen(folder, reader, first, 0, checkpoint.dp)
         checkpoint.files += others
     shard = module.assemble_shard(
         optimizer, frozen, state_dict, metadata, trained=trained, holds_weights=checkpoint.stage < 3

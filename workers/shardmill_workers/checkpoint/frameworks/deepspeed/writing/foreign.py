@@ -23,7 +23,6 @@ from shardmill_workers.checkpoint.tensor.pickled import as_number, float_tensor,
 from shardmill_workers.errors import UnsupportedError
 from shardmill_workers.formats.dtypes import FLOAT32
 from shardmill_workers.formats.inert import Ordered
-from shardmill_workers.storage import FileInfo
 
 _DEFAULT_STAGE = 2
 _VERSION = "0.20.3"
@@ -125,7 +124,7 @@ def as_deepspeed(
         state.aliases,
         {p.name: p.model_dtype or p.weight.dtype for p in state.parameters},
     )
-    file = TorchFile(FileInfo(model_file_name(0), 0, ""), tree, "", {}, {}, {}, "", True)
+    file = TorchFile.unsaved(model_file_name(0), tree)
     checkpoint = Checkpoint(
         "universal", stage, 1, 1, 1, Config(tree["ds_config"]), [shard], [file], [], []
     )
