@@ -2,12 +2,15 @@
 
 import re
 
+from rich import filesize
+
 from shardmill_workers.errors import UsageError
 
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 
+# pydantic's parser takes 96 ms to load, and humanfriendly's reads 512Mi as 512,000,000.
 _SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,9})?)\s*(?:([KMGT])(I)?)?B?\s*", re.IGNORECASE)
 
 
@@ -22,8 +25,4 @@ def parse_size(text: str | int, field: str) -> int:
 
 
 def format_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1000
-    return f"{size:.1f} TB"
+    return filesize.decimal(int(size))

@@ -1,11 +1,12 @@
 """Bearer tokens, each read-only or read-write."""
 
-import codecs
 import hashlib
 import hmac
 import re
 from collections.abc import Iterable, Iterator
 from typing import Literal
+
+import webencodings  # type: ignore[import-untyped, unused-ignore]
 
 from shardmill_workers.errors import UsageError
 from shardmill_workers.storage.os_errors import explained
@@ -60,8 +61,7 @@ def _read_file(path: str) -> list[tuple[str, Access]]:
         data = file.read(_LARGEST_FILE + 1)
     if len(data) > _LARGEST_FILE:
         raise UsageError(f"{path} is over 1 MiB, so it is not a file of tokens")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    grants = list(_parse(path, data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")))
+    grants = list(_parse(path, webencodings.decode(data, webencodings.UTF8, "replace")[0]))
     if not grants:
         raise UsageError(f"{path} holds no token; put one on each line")
     return grants

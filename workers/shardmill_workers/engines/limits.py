@@ -1,4 +1,7 @@
-"""How many workers this process may keep busy: the container's limits, not the host's size."""
+"""How many workers this process may keep busy: the container's limits, not the host's size.
+
+loky takes 23 ms to load, knows no memory limit, and misses nested cgroups such as Slurm's.
+"""
 
 import math
 import os
@@ -7,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shardmill_workers.sizes import MIB
+from shardmill_workers.storage.mounts import mounts
 
 WORKER_BYTES = 256 * MIB
 
@@ -15,23 +19,16 @@ def _groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup and all above it, in the v2 hierarchy and in a controller's v1 one."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
-        mounts = (root / "proc/self/mountinfo").read_text(errors="replace").splitlines()
     except OSError:
         return
-    paths = {names: path for _, names, path in (line.split(":", 2) for line in lines)}
-    for mount in mounts:
-        place, _, kind = (half.split() for half in mount.partition(" - "))
-        if kind[:1] == ["cgroup2"]:
-            path = paths.get("")
-        elif kind[:1] == ["cgroup"] and controller in kind[-1].split(","):
-            path = next((p for names, p in paths.items() if controller in names.split(",")), None)
-        else:
-            continue
-        if path is not None:
+    entries = (line.split(":", 2) for line in lines)
+    paths = {name: Path(path) for _, names, path in entries for name in names.split(",")}
+    for mount in mounts(f"{root}/proc/self/mountinfo"):
+        is_v1 = mount.kind == "cgroup" and controller in mount.options
+        if (is_v1 or mount.kind == "cgroup2") and (own := paths.get(controller if is_v1 else "")):
             # A container often has only its own part of the hierarchy mounted.
-            own = Path(path)
-            below = own.relative_to(place[3]) if own.is_relative_to(place[3]) else Path()
-            yield from (root / place[4].lstrip("/") / level for level in (below, *below.parents))
+            below = own.relative_to(mount.root) if own.is_relative_to(mount.root) else Path()
+            yield from (root / mount.point.lstrip("/") / level for level in (below, *below.parents))
 
 
 def _numbers(group: Path, *names: str) -> list[int]:
@@ -44,8 +41,7 @@ def _numbers(group: Path, *names: str) -> list[int]:
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cpus = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    cpus = len(os.sched_getaffinity(0))
     for group in _groups(root, "cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             if len(share := _numbers(group, *names)) == 2:

@@ -11,6 +11,7 @@ from shardmill_workers.storage import locations
 
 MOUNT_TABLE = "/proc/self/mountinfo"
 
+_ESCAPE = re.compile(r"\\([0-7]{3})")  # of white space, the backslash and #
 _SCHEMES = {
     "mountpoint-s3": "s3",
     "s3fs": "s3",
@@ -27,6 +28,7 @@ class Mount(NamedTuple):
     point: str
     kind: str
     source: str
+    options: list[str]
 
     @property
     def bucket_driver(self) -> str | None:
@@ -36,20 +38,21 @@ class Mount(NamedTuple):
         return next((name for name in names if name in _SCHEMES), None)
 
 
-def mounts() -> list[Mount]:
+def mounts(table: str | None = None) -> list[Mount]:
     """In the order of their mounting. Bind mounts too, which `os.path.ismount` can miss."""
-    with suppress(OSError), open(MOUNT_TABLE, "rb") as table:
-        return [_parse(line.rstrip(b"\n")) for line in table]
+    with suppress(OSError), open(table or MOUNT_TABLE, "rb") as lines:
+        return [_parse(os.fsdecode(line).rstrip("\n").split(" ")) for line in lines]
     return []
 
 
-def _parse(line: bytes) -> Mount:
-    fields = [
-        os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field))
-        for field in line.split(b" ")
-    ]
-    device, rest = os.makedev(*map(int, fields[2].split(":"))), fields.index("-", 6)
-    return Mount(device, fields[3], fields[4], fields[rest + 1], fields[rest + 2])
+def _parse(fields: list[str]) -> Mount:
+    kind, source, options = fields[fields.index("-", 6) + 1 :][:3]
+    root, point, kind, source = (
+        _ESCAPE.sub(lambda match: chr(int(match[1], 8)), field)
+        for field in (*fields[3:5], kind, source)
+    )
+    device = os.makedev(*map(int, fields[2].split(":")))
+    return Mount(device, root, point, kind, source, options.split(","))
 
 
 @cache

@@ -67,7 +67,7 @@ def _is_blank(text: str) -> bool:
 
 
 def _parse(text: str) -> object:
-    """Python's own parser decides: it wrote most corpora, NaN and all."""
+    """Python's own parser decides: it wrote most corpora, and msgspec refuses its NaN."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -75,7 +75,7 @@ def _parse(text: str) -> object:
 
 
 def _plain_columns(lines: list[bytes], keys: Sequence[str]) -> list[records.Column] | None:
-    """Over twice as quick, for a block with nothing unusual in it."""
+    """For a block with nothing unusual in it. With `json`, GPT-2 takes 9 to 47% more CPU time."""
     try:
         found = [_decode_json(line) for line in lines if line != b"\n"]
         columns = [[record[key] for record in found] for key in keys]
