@@ -7,13 +7,11 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import cycle
-from typing import BinaryIO
 
 import numpy as np
 
@@ -100,7 +98,8 @@ class _Worker:
         self.channel, theirs = socket.socketpair()
         self.channel.setblocking(True)  # whatever `socket.setdefaulttimeout` says
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        with theirs, _nameless_memory() as memory:
+        # Not in /dev/shm, which containers keep small, and where a killed run would leave it.
+        with theirs, open(os.memfd_create("shardmill-loader"), "r+b") as memory:
             self._slots = cycle(_worker.map_ring(memory.fileno(), feed))
             passed, cache = (theirs.fileno(), memory.fileno()), feed.files.cache.descriptor
             code = f"from {_worker.__name__} import main; main{(*passed, os.getpid())}"
@@ -129,13 +128,6 @@ class _Worker:
             raise WorkerError(f"{name} failed:\n{message}")
         self.tell(None)
         return Load(next(self._slots), np.frombuffer(message, np.int64))
-
-
-def _nameless_memory() -> BinaryIO:
-    """Not in /dev/shm, which containers keep small, and where a killed run would leave it."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("shardmill-loader"), "r+b")
-    return tempfile.TemporaryFile()
 
 
 def _fate(status: int) -> str:

@@ -39,7 +39,7 @@ def map_ring(descriptor: int, feed: Feed) -> Integers:
 def send(channel: socket.socket, message: object) -> None:
     data = pickle.dumps(message)
     length = len(data).to_bytes(_LENGTH_BYTES)
-    channel.sendall(length + data, getattr(socket, "MSG_NOSIGNAL", 0))
+    channel.sendall(length + data, socket.MSG_NOSIGNAL)
 
 
 def receive(channel: socket.socket) -> Any:

@@ -23,9 +23,8 @@ _LEAST_DIRECT_BYTES = 512 * KIB
 _MOST_BUFFERS = 1024  # IOV_MAX
 _SYNC_FILE_RANGE_WRITE = 2
 
-_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
-if _sync_file_range is not None:
-    _sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+_sync_file_range = ctypes.CDLL(None).sync_file_range
+_sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
 
 
 def _split(buffers: Sequence[Buffer], size: int) -> tuple[list[Buffer], list[Buffer]]:
@@ -111,7 +110,7 @@ class LocalWriter(Writer):
             for first in range(0, len(buffers), _MOST_BUFFERS):
                 self._write_all(descriptor, buffers[first : first + _MOST_BUFFERS])
             dirty = self._position - self._written_back
-            if _sync_file_range is not None and dirty >= write_back_bytes:
+            if dirty >= write_back_bytes:
                 # Only a hint: where it fails, fsync still does the work.
                 _sync_file_range(descriptor, self._written_back, dirty, _SYNC_FILE_RANGE_WRITE)
                 self._written_back = self._position
