@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from shardmill_workers import storage
+from shardmill_workers.corpus.listing import walk
 from shardmill_workers.errors import StorageError, UsageError
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.scope import storage_scope
@@ -70,6 +71,13 @@ def test_a_listing_survives_link_loops_broken_links_and_pipes(tmp_path):
     assert listing.broken == (f"{tmp_path}/a/broken", f"{tmp_path}/a/self")
 
 
+def test_a_walk_knows_a_folder_by_its_own_name_and_not_by_a_link(tmp_path):
+    write_tree(tmp_path, {"deep/step/file": b"."})
+    for name in ("best", "latest"):
+        (tmp_path / name).symlink_to("deep/step")
+    assert read_tree(tmp_path) == {"deep/step/file": b"."}
+
+
 @in_loop
 async def test_a_link_does_not_lead_out_of_the_roots(tmp_path):
     write_tree(tmp_path, {"inside/own": b".", "outside/secret": b"."})
@@ -78,6 +86,8 @@ async def test_a_link_does_not_lead_out_of_the_roots(tmp_path):
         for touch in (storage.stat, lambda path: storage.write_file(path, b"")):
             with pytest.raises(StorageError, match="outside the daemon's roots"):
                 await touch(f"{tmp_path}/inside/link/secret")
+        with pytest.raises(StorageError, match="inside/link is, or links to, a place outside"):
+            await walk(f"{tmp_path}/inside")
 
 
 FINISH_AT_EXIT = """

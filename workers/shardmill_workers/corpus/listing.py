@@ -1,7 +1,7 @@
 """Walks folders and expands globs, without losing sight of links that lead nowhere."""
 
+import asyncio
 import glob
-import os
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -10,6 +10,8 @@ from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.errors import StorageError, name_some
 from shardmill_workers.storage import Listing, locations
+from shardmill_workers.storage.local import walk_tree
+from shardmill_workers.storage.scope import require_allowed
 
 REQUESTS_AT_ONCE = 32
 
@@ -39,23 +41,7 @@ async def walk(folder: str) -> Listing:
     """The files and broken links at any depth. A folder that has two names is listed once."""
     if locations.is_url(folder):
         return Listing(await storage.walk(folder), [])
-    files, broken, seen = [], list[str](), set()
-    waiting, linked = [folder], list[str]()
-    while waiting or linked:
-        if not waiting:  # links come last, so that a folder goes by its own name
-            waiting, linked = linked, []
-        fresh = []
-        for path in waiting:
-            if (real := os.path.realpath(path)) not in seen:
-                seen.add(real)
-                fresh.append(path)
-        waiting = []
-        for listing in await map_bounded(storage.list_folder, fresh, REQUESTS_AT_ONCE):
-            files += listing.files
-            broken += listing.broken
-            for path in listing.folders:
-                (linked if os.path.islink(path) else waiting).append(path)
-    return Listing(sorted(files, key=lambda file: file.location), [], sorted(broken))
+    return await asyncio.to_thread(walk_tree, folder, require_allowed, REQUESTS_AT_ONCE)
 
 
 async def expand_glob(pattern: str) -> Listing:

@@ -3,7 +3,8 @@
 import errno
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import groupby
 
@@ -66,17 +67,28 @@ def _list_folder(path: str) -> Listing:
     return Listing(files, folders, tuple(broken))
 
 
-def _walk(path: str) -> list[FileInfo]:
-    files: list[FileInfo] = []
-    waiting, seen = [path], set()
-    while waiting:
-        folder = waiting.pop()
-        if (real := os.path.realpath(folder)) not in seen:  # links can form a loop
-            seen.add(real)
-            listing = _list_folder(folder)
-            files += listing.files
-            waiting += listing.folders
-    return sorted(files, key=lambda file: file.location)
+def walk_tree(path: str, admit: Callable[[str], None] | None = None, at_once: int = 1) -> Listing:
+    """The files and broken links at any depth. `admit` may refuse a folder before it is listed."""
+    files, broken, seen = list[FileInfo](), list[str](), set()
+    waiting, linked = [path], list[str]()
+    with ThreadPoolExecutor(at_once) as threads:
+        while waiting or linked:
+            if not waiting:  # links come last, so that a folder with two names goes by its own
+                waiting, linked = linked, []
+            fresh = []
+            for folder in waiting:
+                if admit:
+                    admit(folder)
+                if (real := os.path.realpath(folder)) not in seen:
+                    seen.add(real)
+                    fresh.append(folder)
+            waiting = []
+            for listing in (threads.map if at_once > 1 else map)(_list_folder, fresh):
+                files += listing.files
+                broken += listing.broken
+                for folder in listing.folders:
+                    (linked if os.path.islink(folder) else waiting).append(folder)
+    return Listing(sorted(files, key=lambda file: file.location), [], sorted(broken))
 
 
 def _read_exactly(descriptor: int, part: ByteRange) -> memoryview:
@@ -139,7 +151,7 @@ class LocalStore(Store):
 
     async def walk(self, location: str) -> list[FileInfo]:
         count_traffic()
-        return await in_thread(_walk)(location)
+        return (await in_thread(walk_tree)(location)).files
 
     async def read_ranges(self, ranges: Sequence[ByteRange]) -> list[memoryview]:
         count_traffic(requests=len(ranges), bytes_read=sum(part.length for part in ranges))
