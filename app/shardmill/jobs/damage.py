@@ -1,11 +1,13 @@
 """Reads a stored job as far as it is sound, so that a damaged one harms no other."""
 
 import json
+from types import GenericAlias
 from typing import Annotated, Any, TypedDict
 
 import msgspec
+from pydantic import BaseModel
 
-from shardmill.jobs.models import State
+from shardmill.jobs.models import JobError, JobProgress, PhaseTime, RateSample, State, WatchStep
 from shardmill.jobs.record import Record, new_record
 
 _UNREADABLE = object()
@@ -17,61 +19,32 @@ class _Request(TypedDict):
     kind: str
 
 
-class _Progress(TypedDict):
-    phase: str
-    done: int
-    total: int
-    unit: str
-    rate: float
-    eta_seconds: float | None
-    counters: dict[str, int]
+def _stored(model: type[BaseModel]) -> Any:
+    """The fields that an answer's model cannot do without, as a type that msgspec checks."""
+    fields = {name: f.annotation for name, f in model.model_fields.items() if f.is_required()}
+    return TypedDict(model.__name__, fields)  # type: ignore[operator]
 
 
-class _Error(TypedDict):
-    type: str
-    title: str
-    detail: str
-    field: str | None
-
-
-class _Phase(TypedDict):
-    name: str
-    seconds: float
-
-
-class _Sample(TypedDict):
-    seconds: float
-    phase: str
-    unit: str
-    rate: float
-
-
-class _Step(TypedDict):
-    step: int
-    state: str
-    source: str
-    job: str | None
-    detail: str | None
-
-
-class _Columns(TypedDict, total=False):
-    id: _Name
-    kind: _Name
-    parent: _Name | None
-    state: State
-    request: _Request
-    labels: dict[str, str]
-    progress: _Progress
-    warnings: list[str]
-    error: _Error | None
-    phases: list[_Phase]
-    throughput: list[_Sample]
-    result: dict[str, Any] | None
-    watch_steps: list[_Step] | None
-    seconds_running: float
-    created_at: _Time
-    started_at: _Time | None
-    finished_at: _Time | None
+_TYPES: dict[str, Any] = {
+    "id": _Name,
+    "kind": _Name,
+    "parent": _Name | None,
+    "state": State,
+    "request": _Request,
+    "labels": dict[str, str],
+    "progress": _stored(JobProgress),
+    "warnings": list[str],
+    "error": _stored(JobError) | None,
+    "phases": GenericAlias(list, _stored(PhaseTime)),
+    "throughput": GenericAlias(list, _stored(RateSample)),
+    "result": dict[str, Any] | None,
+    "watch_steps": GenericAlias(list, _stored(WatchStep)) | None,
+    "seconds_running": float,
+    "created_at": _Time,
+    "started_at": _Time | None,
+    "finished_at": _Time | None,
+}
+_Columns = TypedDict("_Columns", _TYPES, total=False)  # type: ignore[misc]
 
 
 def decode(text: str | bytes) -> Any:
@@ -92,7 +65,7 @@ def _is_sound(columns: Record) -> bool:
 
 def salvaged(record: Record) -> Record:
     """The record, with blanks for its damaged columns, which `damaged` and a warning name."""
-    checked = {name: record[name] for name in _Columns.__annotations__ if name in record}
+    checked = {name: record[name] for name in _TYPES if name in record}
     if _is_sound(checked):
         return record
     damaged = [name for name, value in checked.items() if not _is_sound({name: value})]
