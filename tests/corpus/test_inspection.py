@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from shardmill import InspectRequest, VerifyRequest
-from shardmill.cli.dataset_report import show_inspection, show_verification
+from shardmill.cli.inspect import command as inspect_command
+from shardmill.cli.terminal import printing_safely
+from shardmill.cli.verify import command as verify_command
 from shardmill.loader import IndexedDataset
 from shardmill_workers.corpus import inspection, shards
 from shardmill_workers.errors import ShardmillError, VerificationError
@@ -47,7 +49,8 @@ def test_inspect_counts_and_decodes(mill, capsys):
     assert (result["documents"], result["tokens"], result["eod_id"]) == (41, sum(lengths), 256)
     assert [result["lengths"][key] for key in ("min", "median", "max")] == sorted(lengths)[::20]
     assert [shown["text"] for shown in result["shown"]] == [f"{t}<end>" for t in documents[:3]]
-    show_inspection(result)
+    with printing_safely():
+        inspect_command.show(result)
     printed = capsys.readouterr().out
     assert "(257 ids)" in printed and "clear \\x1b[2J<end>" in printed
     assert verify(prefix)["ok"]
@@ -91,7 +94,7 @@ def test_verify_names_the_damage(mill, capsys, suffix, offset, data, problem):
     with open(prefix + suffix, "r+b") as file:
         os.pwrite(file.fileno(), data, offset)
     assert asyncio.run(is_dataset(prefix)) and asyncio.run(is_dataset(prefix + suffix))
-    show_verification(result := findings(prefix))
+    verify_command.show(result := findings(prefix))
     assert not result["ok"] and problem in capsys.readouterr().out
 
 

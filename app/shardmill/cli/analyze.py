@@ -78,13 +78,5 @@ def command(
     dry_run: DryRun = False,
 ) -> AnalyzeRequest:
     """Index a dataset's samples by difficulty, for curriculum learning."""
-    return AnalyzeRequest(
-        source=source,
-        destination=destination,
-        metrics=tuple(metrics or DEFAULT_METRICS),
-        seq_len=seq_len,
-        pad_id=pad_id,
-        vocab_size=vocab_size,
-        overwrite=overwrite,
-        dry_run=dry_run,
-    )
+    metrics = metrics or list(DEFAULT_METRICS)
+    return AnalyzeRequest(**locals())

@@ -1,14 +1,10 @@
-"""Prints what `inspect` and `verify` found in a dataset."""
+"""Prints what `inspect` found in a dataset."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from shardmill._printable import printable
 from shardmill_workers.sizes import format_size
-
-
-def _printable(text: str) -> str:
-    """A corpus must not send commands to the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
 def _rows(result: dict[str, Any]) -> Iterator[tuple[str, object]]:
@@ -32,17 +28,8 @@ def _rows(result: dict[str, Any]) -> Iterator[tuple[str, object]]:
 
 def show_inspection(result: dict[str, Any]) -> None:
     for label, value in _rows(result):
-        print(_printable(f"{label:<16}{value}"))
+        print(f"{label:<16}{printable(str(value))}")
     for number, document in enumerate(result["shown"]):
         cut = f", the first {len(document['ids']):,}" * (len(document["ids"]) < document["tokens"])
         print(f"\nDocument {number} ({document['tokens']:,} tokens{cut})")
-        print(document["ids"] if document["text"] is None else _printable(document["text"]))
-
-
-def show_verification(result: dict[str, Any]) -> None:
-    for damaged in result["damaged"]:
-        is_named = damaged["file"] in damaged["problem"]
-        print("damaged:", *([] if is_named else [f"{damaged['file']}:"]), damaged["problem"])
-    if result["ok"]:
-        counts = f"{result['documents']:,} documents, {result['tokens']:,} tokens"
-        print(f"{result['source']} is sound: {counts}, with ids up to {result['largest_id']}")
+        print(document["ids"] if document["text"] is None else document["text"])

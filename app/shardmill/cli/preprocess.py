@@ -1,5 +1,6 @@
 """`shardmill preprocess`."""
 
+from dataclasses import fields
 from typing import Annotated, Any, Literal
 
 import typer
@@ -156,33 +157,13 @@ def command(
 
     Megatron's spellings work too: --input, --output-prefix, --tokenizer-model and the like.
     """
+    given = dict(locals())
     source, destination = sources_and_prefix(paths, inputs, output_prefix)
-    return PreprocessRequest(
-        source=source,
-        destination=destination,
-        tokenizer=tokenizer or megatron_tokenizer,
-        tokenizer_type=tokenizer_type,
-        vocab_file=vocab_file or vocab,
-        merge_file=merge_file,
-        tokenizer_engine=tokenizer_engine,
-        no_special_tokens=no_special_tokens or megatron_no_special,
-        json_keys=tuple(key for keys in json_keys or ["text"] for key in keys.split(",")),
-        input_format=input_format,
-        text_unit=text_unit,
-        split=split,
-        encoding=encoding,
-        holdout=holdout,
-        append_eod=append_eod,
-        eod_token=eod_token,
-        eod_id=eod_id,
-        split_sentences=split_sentences,
-        keep_newlines=keep_newlines,
-        lang=lang,
-        shuffle=shuffle,
-        seed=seed,
-        count=count,
-        shard_size=shard_size,
-        skip_bad=skip_bad,
-        overwrite=overwrite,
-        dry_run=dry_run,
-    )
+    given |= {
+        "tokenizer": tokenizer or megatron_tokenizer,
+        "vocab_file": vocab_file or vocab,
+        "no_special_tokens": no_special_tokens or megatron_no_special,
+        "json_keys": tuple(key for keys in json_keys or ["text"] for key in keys.split(",")),
+    }
+    own = {f.name: given[f.name] for f in fields(PreprocessRequest) if f.name in given}
+    return PreprocessRequest(source=source, destination=destination, **own)

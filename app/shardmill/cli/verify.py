@@ -13,7 +13,6 @@ from shardmill.cli.checkpoint_options import (
     TensorParallelPatterns,
     Tokenizer,
 )
-from shardmill.cli.dataset_report import show_verification
 from shardmill.cli.job_command import job_command
 from shardmill_workers.checkpoint.requests import VerifyRequest
 
@@ -23,6 +22,11 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
         is_named = damaged["file"] in damaged["problem"]
         place = "" if is_named else f"{damaged['file']}: "
         yield f"damaged: {place}{damaged['problem']}"
+    if result.get("type") == "dataset":
+        if result["ok"]:
+            counts = f"{result['documents']:,} documents, {result['tokens']:,} tokens"
+            yield f"{result['source']} is sound: {counts}, with ids up to {result['largest_id']}"
+        return
     for name in result["missing_files"]:
         yield f"missing: {name}"
     for name in result["non_finite"]:
@@ -39,9 +43,6 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
 
 
 def _show(result: dict[str, Any]) -> None:
-    if result.get("type") == "dataset":
-        show_verification(result)
-        return
     for line in _lines(result):
         print(printable(line))
 

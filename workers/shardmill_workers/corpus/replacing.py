@@ -28,7 +28,7 @@ async def _record_of(prefix: str) -> Provenance | None:
 
 
 async def earlier_files(prefix: str, job: str) -> list[str]:
-    """The names in the output's folder. Outputs of older releases have no record."""
+    """The names in the output's folder. An output may have no record."""
     name, record = locations.name(prefix), await _record_of(prefix)
     if record and record.job != job and await _is_there(prefix):
         raise ShardmillError(

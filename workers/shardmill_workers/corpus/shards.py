@@ -78,12 +78,10 @@ async def find_cuts(most_tokens: int, pairs: Sequence[Pair], advance: Advance) -
                         break
                     opened = int(tokens[at])
                     cuts.append([number, first + at, int(sequences[at]), opened])
-                    require_few_shards(len(cuts) + 1)
+                    if len(cuts) >= MOST_SHARDS:
+                        raise ShardmillError(
+                            f"that makes over {MOST_SHARDS:,} shards; give a larger --shard-size"
+                        )
         opened -= pair.tokens
         advance(1)
     return cuts
-
-
-def require_few_shards(shards: int) -> None:
-    if shards > MOST_SHARDS:
-        raise ShardmillError(f"that makes over {MOST_SHARDS:,} shards; give a larger --shard-size")

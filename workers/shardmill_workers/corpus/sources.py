@@ -136,13 +136,8 @@ class SourceFinder:
         return [file for file in files if file in kept]
 
     def _data_among(self, files: list[FileInfo]) -> list[FileInfo]:
-        data = []
-        for file in files:
-            if not _is_data(file.location):
-                self._passed_over.append(file.location)
-            else:
-                data.append(file)
-        return data
+        self._passed_over += [file.location for file in files if not _is_data(file.location)]
+        return [file for file in files if _is_data(file.location)]
 
     async def _folder(self, folder: str, below: Listing) -> list[FileInfo]:
         refuse_broken(

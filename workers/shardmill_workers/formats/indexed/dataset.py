@@ -84,14 +84,10 @@ class StoredDataset:
             )
         return (self.tokens - 1) // seq_len
 
-    def split_tokens(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Each pair that holds a part of this range: its number, and the part's range in it."""
-        return _split(self.first_tokens, start, stop)
-
     async def read_tokens(self, start: int, stop: int) -> Integers:
         parts = [
             await self.pairs[number].read_tokens(low, high)
-            for number, low, high in self.split_tokens(start, stop)
+            for number, low, high in _split(self.first_tokens, start, stop)
         ]
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, self.dtype), *parts])
 
@@ -124,6 +120,7 @@ class StoredDataset:
 
 
 def _split(firsts: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Each pair that holds a part of this range: its number, and the part's range in it."""
     while start < stop:
         number = bisect_right(firsts, start) - 1
         end = min(stop, firsts[number + 1])
