@@ -18,7 +18,7 @@ import torch
 
 from benchmarks._tokens import VOCABULARY
 from benchmarks.harness.usage import cpu_seconds
-from shardmill.loader import TokenLoader, _files
+from shardmill.loader import TokenLoader, _open_files
 
 FMS_DOCUMENTS = 40_000
 
@@ -67,7 +67,7 @@ def batches_of(who: str, prefix: str, seq_len: int, size: int) -> Iterator[Any]:
     if who in ("gather", "fms-fsdp"):
         return (gather if who == "gather" else fms_fsdp)(prefix, seq_len, size)
     if who == "unmapped":
-        _files._MOST_MAPPED_BYTES = 0
+        _open_files._MOST_MAPPED_BYTES = 0
     options = {"num_workers": 2 * (who == "workers"), "document_boundaries": who == "documents"}
     return TokenLoader(prefix, seq_len, size, **options)
 

@@ -8,7 +8,7 @@ from huggingface_hub import snapshot_download
 from nltk.tokenize.punkt import PunktParameters, save_punkt_params
 from tokenizers import Tokenizer, decoders, models
 
-from shardmill_workers.corpus import joining, runs, shards, sizing
+from shardmill_workers.corpus import joining, shards, sizing, sorted_runs
 from shardmill_workers.corpus.reading import bridge
 from shardmill_workers.corpus.request import PreprocessRequest
 from tests.corpus.samples import json_lines, read_texts
@@ -57,7 +57,7 @@ def tiny_tasks(monkeypatch):
     monkeypatch.setattr(sizing, "task_bytes", lambda _: 1500)
     monkeypatch.setattr(sizing, "bucket_bytes", lambda _: 6000)
     monkeypatch.setattr(bridge, "BLOCK_BYTES", 211)
-    monkeypatch.setattr(runs, "SLOTS", 3)
+    monkeypatch.setattr(sorted_runs, "SLOTS", 3)
     monkeypatch.setattr(shards, "INDEX_BLOCK", 7)
     monkeypatch.setattr(joining, "INDEX_BLOCK", 11)
     monkeypatch.setattr(joining, "_COPY_TASK_BYTES", 5000)

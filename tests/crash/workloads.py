@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shardmill_workers.analysis import record
+from shardmill_workers.analysis import manifest
 from tests.support.datasets import write_flat
 from tests.support.files import read_tree
 from tests.support.jobs import shardmill
@@ -35,7 +35,7 @@ class Workload:
         """A dataset's record names its sources."""
         sources = [source.replace(self.folder, folder) for source in self.sources]
         expected = dict(self.expected)
-        for name in filter(lambda name: name.endswith(".record.json"), expected):
+        for name in filter(lambda name: name.endswith(".manifest.json"), expected):
             for old, new in zip(self.sources, sources, strict=True):
                 expected[name] = expected[name].replace(old.encode(), new.encode())
         return replace(self, sources=sources, expected=expected)
@@ -100,7 +100,7 @@ def _conversion(target, folder):
 def make_workload(name, folder):
     folder.mkdir(parents=True)
     if name == "analyze":
-        markers = tuple(f"out/{pattern}" for pattern in record.MARKERS)
+        markers = tuple(f"out/{pattern}" for pattern in manifest.MARKERS)
         return Workload(
             name, [_dataset(folder / "d", 0)], {"metrics": "seqlen,vocab_rarity"}, markers
         )

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmill_workers.errors import ShardmillError
-from shardmill_workers.formats.indexed import Shard, manifest_bytes, open_dataset
+from shardmill_workers.formats.indexed import ListedShard, manifest_bytes, open_dataset
 from shardmill_workers.storage.scope import storage_scope
 from tests.support.datasets import random_sequences, write_dataset, write_flat, write_sharded
 
@@ -50,7 +50,7 @@ def test_version_1_manifest_opens_and_keeps_its_fingerprint(tmp_path):
     prefix = write_sharded(tmp_path / "corpus", ROWS, [2])
     shutil.copy(SAMPLE, f"{prefix}.manifest.json")
     assert fingerprint(prefix) == "ea03c18e80d95d8160273bb05b968059"
-    shards = [Shard("corpus-00000", 2, 2, 4), Shard("corpus-00001", 2, 2, 6)]
+    shards = [ListedShard("corpus-00000", 2, 2, 4), ListedShard("corpus-00001", 2, 2, 6)]
     assert json.loads(manifest_bytes(np.uint16, shards)) == json.loads(SAMPLE.read_text())
 
 

@@ -12,10 +12,10 @@ from alembic.runtime.migration import MigrationContext
 from shardmill import Job
 from shardmill.api.problems import answer
 from shardmill.jobs.finding import JobFilter
+from shardmill.jobs.job_view import document, new_record
 from shardmill.jobs.leases import SUSPECT_CRASHES, Leases
 from shardmill.jobs.outbox import Outbox
 from shardmill.jobs.postgres import postgres_database
-from shardmill.jobs.record import document, new_record
 from shardmill.jobs.refusals import BusyError, ConflictError, InvalidError, NoSuchJobError
 from shardmill.jobs.sqlite import sqlite_database
 from shardmill.jobs.state_folder import SqliteFile

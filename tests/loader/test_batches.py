@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmill import ShardmillError
-from shardmill.loader import TokenLoader, _cache, _documents, _files
+from shardmill.loader import TokenLoader, _cache, _documents, _open_files
 from shardmill_workers import storage
 from tests.loader.support import LENGTH, counting, first_numbers, numbers
 from tests.support.datasets import random_sequences, write_dataset, write_flat, write_sharded
@@ -54,7 +54,7 @@ def test_windows_across_documents_and_shards(
     rows = [*random_sequences(20, longest=12, seed=seed, shortest=0), np.arange(70)]
     data = write_sharded(tmp_path_factory.mktemp("shards") / "d", rows, cuts, dtype)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_files, "_MOST_MAPPED_FILES", mapped_files)
+        patch.setattr(_open_files, "_MOST_MAPPED_FILES", mapped_files)
         patch.setattr(_documents, "_MOST_REMEMBERED_BITS", remembered)
         assert_windows(one_epoch(data, rows, length), rows, length)
 

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from shardmill.api.list_query import ListQuery
 from shardmill.jobs import refusals
-from shardmill.jobs.record import plain
+from shardmill.jobs.job_view import plain
 
 PROBLEM_JSON = "application/problem+json"
 

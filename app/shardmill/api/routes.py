@@ -11,8 +11,8 @@ from starlette.requests import ClientDisconnect
 
 from shardmill.api.list_query import ListQuery
 from shardmill.api.problems import answer, problem
+from shardmill.jobs.job_view import Record, document, summary
 from shardmill.jobs.models import Health, Job, JobPage
-from shardmill.jobs.record import Record, document, summary
 from shardmill.jobs.refusals import StoreUnavailableError
 from shardmill.jobs.service import JobService, has_finished, version
 from shardmill.jobs.submission import parse_submission

@@ -12,7 +12,14 @@ from typing import Any
 from shardmill.cli.progress import ProgressDisplay
 from shardmill.cli.quick_imports import quick_imports
 from shardmill.cli.terminal import ShowResult, conclude, reporting_errors, tell
-from shardmill.jobs.record import LiveFields, Record, document, failure, new_record, request_fields
+from shardmill.jobs.job_view import (
+    LiveFields,
+    Record,
+    document,
+    failure,
+    new_record,
+    request_fields,
+)
 from shardmill_workers.engines import create_engine
 from shardmill_workers.engines.base import Engine
 from shardmill_workers.errors import ShardmillError

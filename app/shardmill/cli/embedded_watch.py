@@ -10,7 +10,7 @@ from shardmill.cli.convert import show
 from shardmill.cli.on_done import OnDone
 from shardmill.cli.progress import ProgressDisplay
 from shardmill.cli.terminal import print_json, printing_safely, tell
-from shardmill.jobs.record import describe_error
+from shardmill.jobs.job_view import describe_error
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.concurrency import cancel_and_wait
 from shardmill_workers.engines.base import Engine

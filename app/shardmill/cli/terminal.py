@@ -10,7 +10,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, TextIO
 
 from shardmill._printable import printable_lines
-from shardmill.jobs.record import INVALID_REQUEST, describe_error, plain
+from shardmill.jobs.job_view import INVALID_REQUEST, describe_error, plain
 from shardmill_workers.errors import ShardmillError, StorageError
 
 ShowResult = Callable[[dict[str, Any]], None]

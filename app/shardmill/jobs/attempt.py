@@ -6,10 +6,10 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from shardmill.jobs.job_view import TRAFFIC_COLUMNS, LiveFields, Record, failure, job_error, plain
 from shardmill.jobs.leases import MOST_CRASHES, Leases
 from shardmill.jobs.logs import current_job, log
 from shardmill.jobs.metered_engine import MeteredEngine
-from shardmill.jobs.record import TRAFFIC_COLUMNS, LiveFields, Record, failure, job_error, plain
 from shardmill.jobs.refusals import StoreUnavailableError
 from shardmill.jobs.secrets import redact
 from shardmill.jobs.submission import load_request

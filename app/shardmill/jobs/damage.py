@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypedDict
 import msgspec
 from pydantic import BaseModel
 
+from shardmill.jobs.job_view import Record, new_record
 from shardmill.jobs.models import JobError, JobProgress, PhaseTime, RateSample, State, WatchStep
-from shardmill.jobs.record import Record, new_record
 
 _UNREADABLE = object()
 _Name = Annotated[str, msgspec.Meta(pattern="^[ -~]*$")]

@@ -16,8 +16,8 @@ from alembic.script import ScriptDirectory
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
 from shardmill.jobs.damage import decode, salvaged
+from shardmill.jobs.job_view import Record
 from shardmill.jobs.page_cache import PageCache
-from shardmill.jobs.record import Record
 from shardmill.jobs.refusals import StoreUnavailableError
 from shardmill.jobs.secrets import redact
 from shardmill_workers.errors import ShardmillError

@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from shardmill.jobs.record import SUMMARY_COLUMNS
+from shardmill.jobs.job_view import SUMMARY_COLUMNS
 from shardmill.jobs.tables import job_terms, jobs
 
 _DEEPEST_FOLDER = 64

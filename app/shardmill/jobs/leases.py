@@ -6,8 +6,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from shardmill.jobs.database import Database, first
+from shardmill.jobs.job_view import Record
 from shardmill.jobs.outbox import Outbox
-from shardmill.jobs.record import Record
 from shardmill.jobs.store import change
 from shardmill.jobs.tables import jobs
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from shardmill.jobs.record import Record
+from shardmill.jobs.job_view import Record
 from shardmill.jobs.refusals import BusyError
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import sqlalchemy as sa
 
 from shardmill.jobs.database import Database, first
-from shardmill.jobs.record import ACTIVE, Record, plain, summary
+from shardmill.jobs.job_view import ACTIVE, Record, plain, summary
 from shardmill.jobs.tables import jobs, notices
 
 _LARGEST_RESULT = 64 << 10  # receivers refuse large bodies, and would never get the notice

@@ -11,8 +11,8 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from shardmill.jobs.damage import salvaged
 from shardmill.jobs.database import Database, first
 from shardmill.jobs.finding import JobFilter, page_query, term_rows
+from shardmill.jobs.job_view import ACTIVE, Record, new_record, not_started
 from shardmill.jobs.outbox import Outbox
-from shardmill.jobs.record import ACTIVE, Record, new_record, not_started
 from shardmill.jobs.refusals import BusyError, ConflictError, InvalidError, NoSuchJobError
 from shardmill.jobs.tables import job_terms, jobs
 

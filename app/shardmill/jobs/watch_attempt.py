@@ -4,9 +4,9 @@ import asyncio
 from contextlib import suppress
 
 from shardmill.jobs.attempt import insist
+from shardmill.jobs.job_view import STORAGE_ERROR, Record, failure, not_started, plain
 from shardmill.jobs.leases import Leases
 from shardmill.jobs.logs import current_job, log
-from shardmill.jobs.record import STORAGE_ERROR, Record, failure, not_started, plain
 from shardmill.jobs.refusals import BusyError, ConflictError, NoSuchJobError
 from shardmill.jobs.secrets import redact
 from shardmill.jobs.service import JobService, has_finished

@@ -12,9 +12,9 @@ from contextlib import suppress
 import httpx
 
 from shardmill.client.clients import NO_PROXY
+from shardmill.jobs.job_view import Record
 from shardmill.jobs.logs import log, surviving
 from shardmill.jobs.outbox import Outbox
-from shardmill.jobs.record import Record
 from shardmill.jobs.secrets import keep_secret, redact
 from shardmill_workers import __version__
 from shardmill_workers.errors import UsageError

@@ -14,7 +14,7 @@ from shardmill_workers.formats.indexed import Integers
 if TYPE_CHECKING:
     from torch import Tensor
 
-Batch = dict[str, "Tensor"]
+TensorBatch = dict[str, "Tensor"]
 
 NO_LABEL = -100
 
@@ -45,7 +45,7 @@ class Batcher:
         plain = self._device is None and not len(load.segment_starts)
         return plain and self._rows * (load.tokens.shape[1] - 1) <= _QUICK_TOKENS
 
-    def batches(self, load: Load) -> Iterator[Batch]:
+    def batches(self, load: Load) -> Iterator[TensorBatch]:
         """Every tensor is contiguous, and the trainer may keep or change it."""
         from torch import from_numpy
 

@@ -13,11 +13,11 @@ from typing import Any, Literal
 import numpy as np
 
 from shardmill.loader._errors import SettingsError, whole_number
-from shardmill.loader._files import Files, first_at_least
+from shardmill.loader._open_files import OpenFiles, first_at_least
 from shardmill.loader._shuffle import Numbers, digest
 from shardmill.loader._stages import Stages
 from shardmill_workers import storage
-from shardmill_workers.analysis import record
+from shardmill_workers.analysis import manifest
 from shardmill_workers.analysis.metrics import PER_SAMPLE
 from shardmill_workers.errors import DamagedFileError, StorageError
 from shardmill_workers.formats.indexed import Pair, open_pair
@@ -97,10 +97,10 @@ class Analysis:
 
 async def open_analysis(curriculum: Curriculum, seq_len: int) -> Analysis:
     folder = locations.normalize(os.fspath(curriculum.analysis), "analysis")
-    file = await storage.stat(locations.join(folder, record.RECORD_NAME))
+    file = await storage.stat(locations.join(folder, manifest.FILE_NAME))
     if file is None:
-        raise StorageError(f"{folder} has no {record.RECORD_NAME}; shardmill analyze writes one")
-    found: Any = await record.RECORD.read(file)
+        raise StorageError(f"{folder} has no {manifest.FILE_NAME}; shardmill analyze writes one")
+    found: Any = await manifest.FORMAT.read(file)
     try:
         dataset, samples = found["dataset"], found["samples"]
         known = dataset["fingerprint"], dataset["name"], samples["count"]
@@ -120,9 +120,9 @@ async def open_analysis(curriculum: Curriculum, seq_len: int) -> Analysis:
         )
     values, ids = [
         await open_pair(
-            locations.join(folder, record.file_prefix(curriculum.metric, r)), "deepspeed"
+            locations.join(folder, manifest.file_prefix(curriculum.metric, r)), "deepspeed"
         )
-        for r in (record.INDEX_TO_METRIC, record.INDEX_TO_SAMPLE)
+        for r in (manifest.INDEX_TO_METRIC, manifest.INDEX_TO_SAMPLE)
     ]
     if ids.tokens != known[2] or ids.sequences != values.tokens:
         raise DamagedFileError(
@@ -134,7 +134,7 @@ async def open_analysis(curriculum: Curriculum, seq_len: int) -> Analysis:
 class Ranking:
     """A dataset's windows from the easiest to the hardest, and when each is admitted."""
 
-    def __init__(self, curriculum: Curriculum, analysis: Analysis, files: Files) -> None:
+    def __init__(self, curriculum: Curriculum, analysis: Analysis, files: OpenFiles) -> None:
         self._analysis, self._files = analysis, files
         ids, values = analysis.ids, analysis.values
         self._ids, self._index, self._values = files.add([ids.data, ids.index, values.data])

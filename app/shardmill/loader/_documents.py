@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.loader._files import Files
+from shardmill.loader._open_files import OpenFiles
 from shardmill.loader._shuffle import Numbers
 from shardmill_workers.errors import DamagedFileError
 from shardmill_workers.formats.indexed import Pair
@@ -20,7 +20,7 @@ class DocumentStarts:
     """Numbers the documents of all pairs as one run. Every search begins with the same few
     steps, so the start of each `stride`th document is remembered once it has been read."""
 
-    def __init__(self, pairs: Sequence[Pair], files: Files) -> None:
+    def __init__(self, pairs: Sequence[Pair], files: OpenFiles) -> None:
         self._files, self._pairs = files, pairs
         self._indexes = files.add([pair.index for pair in pairs])
         self._firsts = np.cumsum([0, *(pair.texts for pair in pairs)])

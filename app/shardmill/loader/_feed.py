@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.loader._files import Files
+from shardmill.loader._open_files import OpenFiles
 from shardmill.loader._order import Order
 from shardmill.loader._share import Share
 from shardmill.loader._shuffle import Numbers
@@ -34,7 +34,7 @@ class Load(NamedTuple):
 class Feed:
     """Plain data, which a worker gets as a pickle."""
 
-    files: Files
+    files: OpenFiles
     stream: TokenStream
     order: Order
     share: Share

@@ -11,7 +11,7 @@ import numpy as np
 from shardmill._blocking import run_blocking
 from shardmill.loader._cache import BlockCache
 from shardmill.loader._documents import DocumentStarts
-from shardmill.loader._files import Files
+from shardmill.loader._open_files import OpenFiles
 from shardmill.loader._sources import Location
 from shardmill.loader._stream import TokenStream
 from shardmill_workers.formats.indexed import Integers, open_dataset
@@ -31,7 +31,7 @@ class IndexedDataset:
         self._prefix = locations.normalize(os.fspath(prefix), "prefix")
         dataset, files = (
             run_blocking(open_dataset(self._prefix)),
-            Files(BlockCache(None, _CACHE_BYTES)),
+            OpenFiles(BlockCache(None, _CACHE_BYTES)),
         )
         weakref.finalize(self, files.close)
         self.dtype, self.tokens = np.dtype(dataset.dtype), dataset.tokens

@@ -12,12 +12,12 @@ import numpy as np
 
 from shardmill._blocking import run_blocking
 from shardmill.loader import _checkpoints
-from shardmill.loader._batches import NO_LABEL, Batch, Batcher
+from shardmill.loader._batches import NO_LABEL, Batcher, TensorBatch
 from shardmill.loader._cache import BlockCache
 from shardmill.loader._curriculum import Curriculum
 from shardmill.loader._errors import SettingsError, whole_number
 from shardmill.loader._feed import Feed
-from shardmill.loader._files import Files
+from shardmill.loader._open_files import OpenFiles
 from shardmill.loader._order import Order
 from shardmill.loader._prefetch import Prefetcher
 from shardmill.loader._saver import Saver
@@ -38,7 +38,7 @@ _log = logging.getLogger("shardmill.loader")
 class _Resources:
     """What must end with a loader. It holds no reference to it, so that a dropped one ends too."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: OpenFiles) -> None:
         self.files, self.process = files, os.getpid()
         self.prefetcher: Prefetcher | None = None
         self.saver: Saver | None = None
@@ -130,7 +130,9 @@ class TokenLoader:
         self._timeout, self._allow_changes = timeout, allow_changes
         self._shift_labels, self._pin_memory = shift_labels, pin_memory
 
-        files = Files(BlockCache(_cache_folder(cache_dir), parse_size(cache_size, "cache_size")))
+        files = OpenFiles(
+            BlockCache(_cache_folder(cache_dir), parse_size(cache_size, "cache_size"))
+        )
         self._resources = _Resources(files)
         self._close = weakref.finalize(self, self._resources.close)
         sources = open_sources(data, curriculum, self._seq_len, files)
@@ -139,7 +141,7 @@ class TokenLoader:
         self._stream = TokenStream([s.dataset for s in sources], files, document_boundaries)
         self._order = Order(sources, seed, bool(shuffle))
         self._states = States(sources, seed, self._seq_len, bool(shuffle))
-        self._batches: Iterator[Batch] | None = None
+        self._batches: Iterator[TensorBatch] | None = None
         self._start_is_saved = False
         self._go_to(self._states.start)
         if checkpoint_dir is not None:
@@ -178,7 +180,7 @@ class TokenLoader:
     def __bool__(self) -> bool:
         return True
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[TensorBatch]:
         """Start the workers. A second loop goes on where the first one stopped.
 
         With `epochs` it starts again, unless a state has just been loaded.
@@ -188,7 +190,7 @@ class TokenLoader:
         self._running()
         return self if self._end is None else iter(self.__next__, None)
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> TensorBatch:
         batches, saver, share = self._running(), self._resources.saver, self._share
         if saver:
             saver.release()
@@ -264,7 +266,7 @@ class TokenLoader:
         self._start, self._rows, self._has_moved = position, 0, False
         self._since, self._start_is_saved = position.step, False
 
-    def _running(self) -> Iterator[Batch]:
+    def _running(self) -> Iterator[TensorBatch]:
         if os.getpid() != self._resources.process:
             raise SettingsError(
                 "a TokenLoader serves only the process that made it: a fork, such as a worker of "
@@ -274,7 +276,7 @@ class TokenLoader:
             self._batches = self._start_reading()
         return self._batches
 
-    def _start_reading(self) -> Iterator[Batch]:
+    def _start_reading(self) -> Iterator[TensorBatch]:
         if not self._close.alive:
             raise SettingsError("the loader is closed")
         refuse_second_split(self._share)

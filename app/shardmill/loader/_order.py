@@ -13,7 +13,7 @@ from shardmill_workers.formats.indexed import StoredDataset
 
 
 @dataclass(frozen=True)
-class Source:
+class MixedSource:
     dataset: StoredDataset
     windows: int
     weight: int
@@ -23,7 +23,7 @@ class Source:
 
 
 class Order:
-    def __init__(self, sources: Sequence[Source], seed: int, shuffle: bool) -> None:
+    def __init__(self, sources: Sequence[MixedSource], seed: int, shuffle: bool) -> None:
         self._shuffle = shuffle
         self._mixture = Mixture([source.weight for source in sources])
         self._windows = np.array([source.windows for source in sources], np.int64)

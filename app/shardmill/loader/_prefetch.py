@@ -16,7 +16,7 @@ from itertools import cycle
 import numpy as np
 
 from shardmill.loader import _worker
-from shardmill.loader._batches import Batch, Batcher
+from shardmill.loader._batches import Batcher, TensorBatch
 from shardmill.loader._errors import WorkerError
 from shardmill.loader._feed import Feed, Load
 
@@ -29,7 +29,7 @@ class Prefetcher:
         self._timeout = timeout
         self._workers: list[_Worker] = []
         # Simple queues, because a finalizer may call `stop` at any moment, in any thread.
-        self._ready: queue.SimpleQueue[Iterable[Batch] | BaseException] = queue.SimpleQueue()
+        self._ready: queue.SimpleQueue[Iterable[TensorBatch] | BaseException] = queue.SimpleQueue()
         self._tickets: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
@@ -44,7 +44,7 @@ class Prefetcher:
         thread.start()
         self._thread = thread
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[TensorBatch]:
         while True:
             try:
                 ready = self._ready.get(timeout=self._timeout)

@@ -11,8 +11,8 @@ from typing import Any
 from shardmill._blocking import run_blocking
 from shardmill.loader._curriculum import Analysis, Curriculum, Ranking, open_analysis
 from shardmill.loader._errors import SettingsError, whole_number
-from shardmill.loader._files import Files
-from shardmill.loader._order import Source
+from shardmill.loader._open_files import OpenFiles
+from shardmill.loader._order import MixedSource
 from shardmill.loader._shuffle import digest
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.errors import DamagedFileError, ShardmillError
@@ -29,8 +29,8 @@ _OPENED_AT_ONCE = 8
 
 
 def open_sources(
-    data: Data, curriculum: Curriculum | Sequence[Curriculum] | None, seq_len: int, files: Files
-) -> list[Source]:
+    data: Data, curriculum: Curriculum | Sequence[Curriculum] | None, seq_len: int, files: OpenFiles
+) -> list[MixedSource]:
     """Sorted by content, so that the order in which they were named does not matter."""
     names, weights = _parse(data)
     opened = run_blocking(map_bounded(_open, names, _OPENED_AT_ONCE))
@@ -55,12 +55,12 @@ def open_sources(
     ):
         ranking = rankings.get(fingerprint)
         identity = digest(fingerprint, seen[fingerprint])[:12]
-        sources.append(Source(dataset, count, weight, identity, ranking))
+        sources.append(MixedSource(dataset, count, weight, identity, ranking))
         seen[fingerprint] += 1
     return sorted(sources, key=lambda source: source.identity)
 
 
-def finite_samples(sources: Sequence[Source], epochs: int) -> int:
+def finite_samples(sources: Sequence[MixedSource], epochs: int) -> int:
     """The samples of so many passes, in each of which every window comes once."""
     is_weighted = len(sources) > 1 and any(source.weight != source.windows for source in sources)
     if is_weighted or any(source.ranking for source in sources):

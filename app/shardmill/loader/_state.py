@@ -7,7 +7,7 @@ from typing import Any
 
 from shardmill.loader._errors import SettingsError
 from shardmill.loader._mixture import Mixture
-from shardmill.loader._order import Source
+from shardmill.loader._order import MixedSource
 from shardmill.loader._shuffle import digest
 from shardmill_workers.errors import DamagedFileError
 from shardmill_workers.formats.small_files import VersionedJson
@@ -39,7 +39,9 @@ class Position:
 class States:
     """Writes and reads the states of one loader."""
 
-    def __init__(self, sources: Sequence[Source], seed: int, seq_len: int, shuffle: bool) -> None:
+    def __init__(
+        self, sources: Sequence[MixedSource], seed: int, seq_len: int, shuffle: bool
+    ) -> None:
         self._sources = sources
         self._listed = sources if len(sources) <= _MOST_LISTED else []
         self.start = Position(0, 0, (0,) * len(sources))
@@ -156,7 +158,7 @@ def _given(state: dict[str, Any]) -> list[int]:
     return [count + offset for count, offset in zip(counts, state["offsets"], strict=True)]
 
 
-def _entry(source: Source) -> str:
+def _entry(source: MixedSource) -> str:
     return source.identity + (f"+{source.ranking.identity[:8]}" if source.ranking else "")
 
 

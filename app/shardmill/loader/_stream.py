@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shardmill.loader._documents import DocumentStarts
-from shardmill.loader._files import Files
+from shardmill.loader._open_files import OpenFiles
 from shardmill.loader._shuffle import Numbers
 from shardmill_workers.formats.indexed import Integers, StoredDataset
 
 
 class TokenStream:
-    def __init__(self, datasets: Sequence[StoredDataset], files: Files, documents: bool) -> None:
+    def __init__(
+        self, datasets: Sequence[StoredDataset], files: OpenFiles, documents: bool
+    ) -> None:
         self._files = files
         self._pairs = pairs = [pair for d in datasets for pair in d.pairs if pair.tokens]
         self.dataset_starts = np.cumsum([0, *(dataset.tokens for dataset in datasets)])

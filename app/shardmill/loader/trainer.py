@@ -12,7 +12,7 @@ import torch.distributed as dist
 from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
-from shardmill.loader._batches import NO_LABEL, Batch
+from shardmill.loader._batches import NO_LABEL, TensorBatch
 from shardmill.loader._errors import SettingsError
 from shardmill.loader._loader import TokenLoader
 from shardmill.loader._sources import Data
@@ -61,7 +61,7 @@ class _Batches:
             yield _model_inputs(next(self.loader), self._model)
 
 
-def _model_inputs(batch: Batch, model: Any) -> dict[str, Any]:
+def _model_inputs(batch: TensorBatch, model: Any) -> dict[str, Any]:
     inputs: dict[str, Any] = dict(batch)
     if (edges := inputs.pop("cu_seqlens", None)) is not None:
         inputs["use_cache"] = False  # with a cache, transformers does not look for documents

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from shardmill_workers import storage
-from shardmill_workers.analysis import record
+from shardmill_workers.analysis import manifest
 from shardmill_workers.analysis.mapping import (
     Mapped,
     Pass,
@@ -60,8 +60,8 @@ class AnalysisPlan(Plan):
                     f"samples, so it cannot order a curriculum{hint}"
                 )
         found = {**self.description, "pad_id": self.settings.pad_id, "metrics": metrics}
-        await storage.write_file(run.staging.path(record.RECORD_NAME), record.RECORD.dump(found))
-        config = record.deepspeed_config(self.folder, metrics)
+        await storage.write_file(run.staging.path(manifest.FILE_NAME), manifest.FORMAT.dump(found))
+        config = manifest.deepspeed_config(self.folder, metrics)
         return {"destination": self.folder, **found, "deepspeed_config": config}
 
     async def _map(self, run: Run) -> dict[str, list[Part]]:
@@ -106,7 +106,9 @@ class AnalysisPlan(Plan):
         for task, summary in zip(tasks, results, strict=True):
             metrics[task.payload.metric].update(summary)
         for name, kind in self.types.items():
-            metrics[name]["files"] = {r: record.file_prefix(name, r) for r in record.ROLES[kind]}
+            metrics[name]["files"] = {
+                r: manifest.file_prefix(name, r) for r in manifest.ROLES[kind]
+            }
         return metrics
 
 
@@ -151,15 +153,15 @@ async def plan_for_samples(
     options = request.metrics, request.seq_len, request.pad_id, request.vocab_size, versions
     ranked = sum(kind == PER_SAMPLE for kind in types.values())
     if request.overwrite:
-        await record.refuse_stale_clusters(request.destination)
+        await manifest.refuse_stale_clusters(request.destination)
     return AnalysisPlan(
         destination=Destination(
             request.destination,
             request.overwrite,
-            record.MARKERS,
+            manifest.MARKERS,
             expected_bytes=ranked * samples.count * _LEAST_BYTES_A_SAMPLE,
-            writes=record.file_names(types),
-            replaces=await record.earlier_files(request.destination),
+            writes=manifest.file_names(types),
+            replaces=await manifest.earlier_files(request.destination),
         ),
         fingerprint=fingerprint(options, files),
         folder=request.destination,

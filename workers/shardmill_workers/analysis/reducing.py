@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shardmill_workers.analysis import record
+from shardmill_workers.analysis import manifest
 from shardmill_workers.analysis.custom import add_exactly, sample_range
 from shardmill_workers.analysis.mapping import sum_counts
 from shardmill_workers.analysis.parts import Part, read_parts, smallest_dtype
@@ -38,7 +38,7 @@ class Reduction:
         return min(part["min"] for part in self.parts), max(part["max"] for part in self.parts)
 
     def writer(self, staging: Staging, role: str, dtype: str, entries: int) -> PairWriter:
-        prefix = record.file_prefix(self.metric, role)
+        prefix = manifest.file_prefix(self.metric, role)
         data, index = staging.path(f"{prefix}.bin"), staging.path(f"{prefix}.idx")
         return PairWriter(data, index, dtype, "deepspeed", entries)
 
@@ -54,7 +54,7 @@ async def reduce_metric(staging: Staging, job: Reduction, advance: Advance) -> d
         sum_counts(staging, job.parts) if job.step == "sum_counts" else _sum(staging, job)
     )
     dtype = smallest_dtype(int(total.min()), int(total.max()))
-    async with job.writer(staging, record.METRIC_VALUE, dtype, len(total)) as writer:
+    async with job.writer(staging, manifest.METRIC_VALUE, dtype, len(total)) as writer:
         await writer.write_tokens(total)
         writer.add_sequences(np.array([len(total)]))
     summary = summarize(np.sort(total), np.arange(len(total) + 1))
@@ -68,7 +68,7 @@ def _ones(count: int) -> Integers:
 async def _write_by_sample(staging: Staging, job: Reduction, advance: Advance) -> None:
     dtype = smallest_dtype(*job.bounds)
     async with (
-        job.writer(staging, record.SAMPLE_TO_METRIC, dtype, job.samples) as writer,
+        job.writer(staging, manifest.SAMPLE_TO_METRIC, dtype, job.samples) as writer,
         aclosing(read_parts(staging, job.parts)) as parts,
     ):
         writer.add_sequences(_ones(job.samples))
@@ -99,9 +99,9 @@ async def _write_by_value(staging: Staging, job: Reduction, advance: Advance) ->
                 advance(len(block) // 3)
 
     files: list[tuple[str, str, Iterable[Integers], Integers]] = [
-        (record.INDEX_TO_METRIC, value_type, [values], _ones(len(values))),
-        (record.INDEX_TO_SAMPLE, id_type, ranking.ids(), np.diff(edges)),
-        (record.PERCENTILE_MERGED, id_type, ranking.ids(), np.diff(merged)),
+        (manifest.INDEX_TO_METRIC, value_type, [values], _ones(len(values))),
+        (manifest.INDEX_TO_SAMPLE, id_type, ranking.ids(), np.diff(edges)),
+        (manifest.PERCENTILE_MERGED, id_type, ranking.ids(), np.diff(merged)),
     ]
     await map_bounded(write, files, len(files))
     return summary

@@ -20,7 +20,7 @@ from shardmill_workers.corpus.chunks import LONG_RECORD, read_spool
 from shardmill_workers.corpus.reading.bridge import Bridge, SourceFile, pull
 from shardmill_workers.corpus.reading.compression import zstd
 from shardmill_workers.corpus.scan_task import ScanSettings, ScanWork, scan_pieces, spool_stem
-from shardmill_workers.corpus.scratch import Stored, describe
+from shardmill_workers.corpus.scratch import ScratchFile, describe
 from shardmill_workers.corpus.tokenize_task import Selected, TokenizeSettings, Tokens, encoded
 from shardmill_workers.corpus.tokenizing.fast_engines import DisagreementError
 from shardmill_workers.errors import ShardmillError
@@ -35,8 +35,8 @@ _POLL_SECONDS = {False: 0.01, True: 0.5}  # by whether it is a blob store
 
 
 class Ahead(TypedDict):
-    spool: Stored
-    tokens: Stored
+    spool: ScratchFile
+    tokens: ScratchFile
     engine: str
 
 
@@ -125,7 +125,7 @@ def _encoded_spool(
     return encoded(settings, selected(), lambda *_, **__: None)
 
 
-async def _tokenize(settings: TokenizeSettings, spool: Stored) -> Ahead:
+async def _tokenize(settings: TokenizeSettings, spool: ScratchFile) -> Ahead:
     batches = pull(partial(_encoded_spool, settings, FileInfo(**spool)), settings.engine.thread)
     async with aclosing(batches):
         tokens = Tokens.joined([one async for some in batches for one in some], settings)

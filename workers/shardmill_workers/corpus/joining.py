@@ -11,7 +11,7 @@ from shardmill_workers import storage
 from shardmill_workers.concurrency import read_ahead
 from shardmill_workers.corpus import sizing
 from shardmill_workers.corpus.shards import INDEX_BLOCK, Segment
-from shardmill_workers.formats.indexed import Dialect, IndexWriter, Integers, Pair, Shard
+from shardmill_workers.formats.indexed import Dialect, IndexWriter, Integers, ListedShard, Pair
 from shardmill_workers.formats.indexed.layout import CODES
 from shardmill_workers.pipeline.plan import Advance, Staging, Task
 from shardmill_workers.sizes import MIB
@@ -77,7 +77,7 @@ def _read_each(
 class _Index:
     location: str
     segments: Sequence[Segment]
-    shard: Shard
+    shard: ListedShard
     dtype: str
 
     async def write(self, advance: Advance) -> None:
@@ -110,7 +110,7 @@ async def write(_shared: None, writing: Writing, advance: Advance) -> None:
 
 
 async def writing_tasks(
-    staging: Staging, shard: Shard, segments: Sequence[Segment], dtype: str
+    staging: Staging, shard: ListedShard, segments: Sequence[Segment], dtype: str
 ) -> list[Task[Writing]]:
     """Where the store allows it, several tasks share the `.bin`."""
     data, index = f"{shard.name}.bin", f"{shard.name}.idx"

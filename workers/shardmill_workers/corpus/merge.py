@@ -14,7 +14,7 @@ from shardmill_workers.corpus.listing import (
     may_be_folder,
     refuse_broken,
 )
-from shardmill_workers.corpus.output import MOST_SOURCES_RECORDED, Output
+from shardmill_workers.corpus.output import MOST_SOURCES_RECORDED, DatasetOutput
 from shardmill_workers.corpus.replacing import refuse_last_part
 from shardmill_workers.corpus.request import MergeRequest
 from shardmill_workers.errors import DamagedFileError, StorageError, UnsupportedError, name_some
@@ -35,7 +35,7 @@ from shardmill_workers.storage import locations
 @dataclass(frozen=True, kw_only=True)
 class _MergePlan(Plan):
     pairs: tuple[Pair, ...]
-    output: Output
+    output: DatasetOutput
 
     def forecast(self) -> dict[str, Any]:
         counted = ("documents", "sequences", "tokens")
@@ -139,7 +139,7 @@ async def plan_merge(request: MergeRequest) -> Plan:
         sources=[dataset.location for dataset in datasets[:MOST_SOURCES_RECORDED]],
         options={"datasets": len(datasets), "shard_size": request.shard_bytes},
     )
-    output = Output(folder, {name: record}, dtype, request.shard_bytes)
+    output = DatasetOutput(folder, {name: record}, dtype, request.shard_bytes)
     files = [file for dataset in datasets for file in dataset.files]
     size = sum(pair.data.size + pair.index.size for pair in pairs)
     destination = await output.destination(files, overwrite=request.overwrite, expected_bytes=size)

@@ -19,8 +19,8 @@ from shardmill_workers.formats.indexed import (
     MANIFEST_SUFFIX,
     SUFFIXES,
     IndexLayout,
+    ListedShard,
     Pair,
-    Shard,
     manifest_bytes,
 )
 from shardmill_workers.formats.indexed.provenance import RECORD_SUFFIX, Provenance
@@ -35,7 +35,7 @@ _LONGEST_NAME_BYTES = 255
 
 
 @dataclass(frozen=True)
-class Output:
+class DatasetOutput:
     folder: str
     records: Mapping[str, Provenance]
     """For each dataset's name, without any suffix: its record, as yet without files."""
@@ -83,12 +83,12 @@ class Output:
     async def write(self, run: Run, parts: Mapping[str, Sequence[Pair]]) -> list[dict[str, Any]]:
         """Join each dataset's parts, and describe the datasets."""
         tasks: list[Task[joining.Writing]] = []
-        written: dict[str, list[Shard]] = {}
+        written: dict[str, list[ListedShard]] = {}
         for (name, pairs), cuts in zip(parts.items(), await self._cuts(run, parts), strict=True):
             written[name] = []
             for number, (start, stop) in enumerate(pairwise([Cut(0), *cuts, Cut(len(pairs))])):
                 segments = shards.segments_between(pairs, start, stop)
-                shard = Shard(
+                shard = ListedShard(
                     f"{name}-{number:05}" if self.shard_bytes else name,
                     sequences=sum(len(segment.sequences) for segment in segments),
                     documents=sum(len(segment.documents) for segment in segments),
@@ -104,7 +104,7 @@ class Output:
             await self._write_records(run, name, listed)
         return [self._describe(name, listed) for name, listed in written.items()]
 
-    async def _write_records(self, run: Run, name: str, listed: list[Shard]) -> None:
+    async def _write_records(self, run: Run, name: str, listed: list[ListedShard]) -> None:
         files = {}
         for shard in listed:
             ending, layout = (
@@ -128,7 +128,7 @@ class Output:
         found = await run.phase(Phase("cut shards", "files", shards.find_cuts, most_tokens, tasks))
         return [[Cut(*cut) for cut in cuts] for cuts in found]
 
-    def _describe(self, name: str, listed: list[Shard]) -> dict[str, Any]:
+    def _describe(self, name: str, listed: list[ListedShard]) -> dict[str, Any]:
         return {
             "prefix": locations.join(self.folder, name),
             "dtype": self.dtype,

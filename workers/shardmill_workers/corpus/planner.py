@@ -7,7 +7,7 @@ from typing import Any
 
 from shardmill_workers.corpus import shuffle, sizing
 from shardmill_workers.corpus.holdout import Holdout
-from shardmill_workers.corpus.output import MOST_SOURCES_RECORDED, Output
+from shardmill_workers.corpus.output import MOST_SOURCES_RECORDED, DatasetOutput
 from shardmill_workers.corpus.reading.records import ReadOptions
 from shardmill_workers.corpus.request import PreprocessRequest
 from shardmill_workers.corpus.scan import Corpus, Scanner, divide
@@ -40,7 +40,7 @@ class _PreprocessPlan(Plan):
     works: tuple[ScanWork, ...]
     files: int
     size: int
-    output: Output
+    output: DatasetOutput
 
     def forecast(self) -> dict[str, Any]:
         tokenizer = {key: getattr(self.tokenizer, key) for key in ("name", "vocab_size", "eod_id")}
@@ -187,7 +187,7 @@ async def plan_preprocess(request: PreprocessRequest) -> Plan:
     if request.seed is not None and not request.shuffle:
         warnings.append("--seed changes nothing without --shuffle")
     folder, records = locations.parent(request.destination), _records(request, tokenizer)
-    output = Output(folder, records, tokenizer.dtype, request.shard_bytes)
+    output = DatasetOutput(folder, records, tokenizer.dtype, request.shard_bytes)
     size = sum(file.size for file in files)
     settings = replace(request, source=request.sources, json_keys=options.keys, overwrite=False)
     return _PreprocessPlan(

@@ -10,34 +10,34 @@ from shardmill_workers.formats.indexed.layout import CODES
 from shardmill_workers.storage import FileInfo
 
 
-class Stored(TypedDict):
+class ScratchFile(TypedDict):
     location: str
     size: int
     version: str
 
 
-class StoredPair(TypedDict):
-    data: Stored
-    index: Stored
+class ScratchPair(TypedDict):
+    data: ScratchFile
+    index: ScratchFile
     sequences: int
     documents: int
 
 
-async def describe(location: str) -> Stored:
+async def describe(location: str) -> ScratchFile:
     file = await storage.stat(location)
     if file is None:
         raise StorageError(f"{location} was removed while the job ran")
-    return Stored(location=location, size=file.size, version=file.version)
+    return ScratchFile(location=location, size=file.size, version=file.version)
 
 
-async def write_part(prefix: str, sequences: Sequences) -> StoredPair:
+async def write_part(prefix: str, sequences: Sequences) -> ScratchPair:
     """A part is a run of finished documents, kept as a small dataset until all are joined."""
     data, index, ids = f"{prefix}.bin", f"{prefix}.idx", sequences.ids
     async with PairWriter(data, index, ids.dtype, "megatron", len(ids)) as writer:
         await writer.write_tokens(ids)
         writer.add_sequences(sequences.sizes)
         writer.add_documents(sequences.document_sizes())
-    return StoredPair(
+    return ScratchPair(
         data=await describe(data),
         index=await describe(index),
         sequences=writer.sequences,
@@ -45,6 +45,6 @@ async def write_part(prefix: str, sequences: Sequences) -> StoredPair:
     )
 
 
-def as_pair(part: StoredPair, dtype: str) -> Pair:
+def as_pair(part: ScratchPair, dtype: str) -> Pair:
     layout = IndexLayout(CODES["megatron"][dtype], part["sequences"], part["documents"] + 1)
     return Pair(FileInfo(**part["data"]), FileInfo(**part["index"]), layout, dtype)

@@ -14,10 +14,10 @@ import numpy as np
 
 from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
-from shardmill_workers.corpus import runs, sizing
-from shardmill_workers.corpus.runs import StoredRun
-from shardmill_workers.corpus.scratch import Stored, StoredPair, describe, write_part
+from shardmill_workers.corpus import sizing, sorted_runs
+from shardmill_workers.corpus.scratch import ScratchFile, ScratchPair, describe, write_part
 from shardmill_workers.corpus.sequences import Sequences
+from shardmill_workers.corpus.sorted_runs import SortedRun
 from shardmill_workers.formats.indexed import Integers, as_bytes
 from shardmill_workers.pipeline.plan import Advance, Phase, Run, Task
 from shardmill_workers.storage import FileInfo
@@ -36,7 +36,7 @@ class _Draw:
 
 @dataclass(frozen=True)
 class Order:
-    file: Stored
+    file: ScratchFile
     """An int64 for each document of the corpus: its place in the output, or -1."""
     taken: int
 
@@ -56,7 +56,7 @@ def _invert(draw: _Draw) -> Integers:
     return positions
 
 
-async def _write_order(location: str, draw: _Draw, advance: Advance) -> Stored:
+async def _write_order(location: str, draw: _Draw, advance: Advance) -> ScratchFile:
     positions = await asyncio.to_thread(_invert, draw)
     async with storage.create(location, positions.nbytes) as writer:
         for start in range(0, len(positions), _BLOCK_ENTRIES):
@@ -76,12 +76,12 @@ class _Cell(NamedTuple):
 
     key: int
     positions: range
-    runs: list[StoredRun]
+    runs: list[SortedRun]
 
 
 @dataclass(frozen=True)
 class _Move:
-    sources: Sequence[StoredRun]
+    sources: Sequence[SortedRun]
     slots: range
     positions: range
     location: str
@@ -89,9 +89,9 @@ class _Move:
     """Whether it gets all the documents of its positions, and so writes a part, not a run."""
 
 
-async def _move(dtype: str, move: _Move, advance: Advance) -> StoredPair | StoredRun:
-    async def read(source: StoredRun) -> Sequences:
-        found = await runs.read_slots(source["file"], move.slots, dtype)
+async def _move(dtype: str, move: _Move, advance: Advance) -> ScratchPair | SortedRun:
+    async def read(source: SortedRun) -> Sequences:
+        found = await sorted_runs.read_slots(source["file"], move.slots, dtype)
         advance(found.ids.nbytes)
         return found
 
@@ -99,10 +99,10 @@ async def _move(dtype: str, move: _Move, advance: Advance) -> StoredPair | Store
     sequences = await asyncio.to_thread(sequences.in_order)
     if move.is_final:
         return await write_part(move.location, sequences)
-    return await runs.write_run(move.location, sequences, move.positions)
+    return await sorted_runs.write_run(move.location, sequences, move.positions)
 
 
-def _weight(stored: StoredRun) -> int:
+def _weight(stored: SortedRun) -> int:
     return stored["file"]["size"] + _SEQUENCE_OVERHEAD * stored["sequences"]
 
 
@@ -110,7 +110,7 @@ def _tasks(cell: _Cell, budget: int, folder: str) -> list[list[Task[_Move]]]:
     """For each range of positions that the cell is cut into, the tasks that fill it."""
     sources = [stored for stored in cell.runs if stored["sequences"]]
     total = sum(map(_weight, sources))
-    cuts = min(-(-total // budget), runs.SLOTS)
+    cuts = min(-(-total // budget), sorted_runs.SLOTS)
     if not cuts:
         return []
     # With few positions left, two sources may be larger than the budget for ever.
@@ -119,8 +119,8 @@ def _tasks(cell: _Cell, budget: int, folder: str) -> list[list[Task[_Move]]]:
     )
     sizes = [sum(stored["file"]["size"] for stored in group) // cuts for group in groups]
     found = []
-    for low, high in pairwise(runs.SLOTS * cut // cuts for cut in range(cuts + 1)):
-        positions = range(*(runs.slot_start(cell.positions, slot) for slot in (low, high)))
+    for low, high in pairwise(sorted_runs.SLOTS * cut // cuts for cut in range(cuts + 1)):
+        positions = range(*(sorted_runs.slot_start(cell.positions, slot) for slot in (low, high)))
         tasks = []
         for number, group in enumerate(groups if positions else ()):
             name = f"{cell.key}-{positions.start}-{number}"
@@ -131,12 +131,12 @@ def _tasks(cell: _Cell, budget: int, folder: str) -> list[list[Task[_Move]]]:
 
 
 async def sort_runs(
-    run: Run, runs_by_key: Sequence[list[StoredRun]], taken: int, dtype: str
-) -> list[list[StoredPair]]:
+    run: Run, runs_by_key: Sequence[list[SortedRun]], taken: int, dtype: str
+) -> list[list[ScratchPair]]:
     """Return each key's parts, in order."""
     cells = [_Cell(key, range(taken), stored) for key, stored in enumerate(runs_by_key)]
     budget = sizing.bucket_bytes(sum(_weight(stored) for cell in cells for stored in cell.runs))
-    parts: list[dict[int, StoredPair]] = [{} for _ in runs_by_key]
+    parts: list[dict[int, ScratchPair]] = [{} for _ in runs_by_key]
     for level in count(1):
         folder = run.staging.scratch(f"shuffle-{level}")
         planned = [(cell.key, tasks) for cell in cells for tasks in _tasks(cell, budget, folder)]

@@ -8,7 +8,7 @@ from shardmill_workers import storage
 from shardmill_workers.concurrency import cancel_and_wait
 from shardmill_workers.corpus.chunks import pack_frame
 from shardmill_workers.corpus.reading.records import TextBatch
-from shardmill_workers.corpus.scratch import Stored, describe
+from shardmill_workers.corpus.scratch import ScratchFile, describe
 from shardmill_workers.sizes import GIB, MIB
 from shardmill_workers.storage import locations
 
@@ -22,7 +22,7 @@ _MOST_PENDING_BYTES = 8 * MIB
 
 
 class Spool(TypedDict):
-    file: Stored
+    file: ScratchFile
     documents: int
     size: int
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardmill_workers.corpus import sizing
 from shardmill_workers.corpus.chunks import Chunk
 from shardmill_workers.corpus.following import Followed
-from shardmill_workers.corpus.scratch import Stored
+from shardmill_workers.corpus.scratch import ScratchFile
 from shardmill_workers.corpus.tokenize_task import (
     Tokenized,
     TokenizeSettings,
@@ -20,7 +20,7 @@ from shardmill_workers.storage import FileInfo
 
 
 def _tasks(
-    chunks: Sequence[Chunk], settings: TokenizeSettings, ahead: Mapping[FileInfo, Stored]
+    chunks: Sequence[Chunk], settings: TokenizeSettings, ahead: Mapping[FileInfo, ScratchFile]
 ) -> list[Task[Work]]:
     limit = sizing.tokenizing_bytes(sum(chunk.size for chunk in chunks), settings.tokenizer.is_bpe)
     tasks, first = [], 0

@@ -20,10 +20,10 @@ from shardmill_workers.corpus.chunks import Chunk, read_chunk
 from shardmill_workers.corpus.holdout import Holdout
 from shardmill_workers.corpus.reading.bridge import Bridge, pull
 from shardmill_workers.corpus.reading.records import Column, ReadOptions
-from shardmill_workers.corpus.runs import write_run
-from shardmill_workers.corpus.scratch import Stored, write_part
+from shardmill_workers.corpus.scratch import ScratchFile, write_part
 from shardmill_workers.corpus.sequences import Sequences
 from shardmill_workers.corpus.shuffle import Order
+from shardmill_workers.corpus.sorted_runs import write_run
 from shardmill_workers.corpus.tokenizing import lingering
 from shardmill_workers.corpus.tokenizing.encoder import Encoder
 from shardmill_workers.corpus.tokenizing.sentences import SentenceModel
@@ -102,14 +102,14 @@ class Work:
     first: int
     """The number of its first document in the corpus."""
     chunks: Sequence[Chunk]
-    ahead: Mapping[FileInfo, Stored]
+    ahead: Mapping[FileInfo, ScratchFile]
     """The packed `Tokens` of those of its spools that were tokenized during the scan."""
 
 
 class Tokenized(TypedDict):
     engine: str | None
     outputs: list[Any]
-    """For each side, for each key: a `StoredRun` when shuffling, else a `StoredPair`."""
+    """For each side, for each key: a `SortedRun` when shuffling, else a `ScratchPair`."""
     empty: list[int]
     """In the same order, the texts that gave no token."""
 

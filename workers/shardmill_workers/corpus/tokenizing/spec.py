@@ -9,7 +9,8 @@ import msgspec
 from tokenizers import Tokenizer, __version__, models
 
 from shardmill_workers.corpus.request import PreprocessRequest
-from shardmill_workers.corpus.tokenizing import files, lingering, vocabularies
+from shardmill_workers.corpus.tokenizing import fetching, lingering, vocabularies
+from shardmill_workers.corpus.tokenizing.fetching import TokenizerFiles
 from shardmill_workers.errors import DamagedFileError, ShardmillError, UnsupportedError
 from shardmill_workers.formats.small_files import parse_json_object
 from shardmill_workers.formats.text import decode_text
@@ -58,7 +59,7 @@ def _load(definition: bytes, splits_special_tokens: bool) -> Tokenizer:
 async def load_spec(request: PreprocessRequest, warnings: list[str]) -> TokenizerSpec:
     name, is_auto = request.tokenizer or request.vocab_file or "", False
     if request.tokenizer:
-        found, is_auto = await files.fetch(name)
+        found, is_auto = await fetching.fetch(name)
     elif request.merge_file:
         found = await vocabularies.gpt2_files(name, request.merge_file)
     else:
@@ -68,7 +69,11 @@ async def load_spec(request: PreprocessRequest, warnings: list[str]) -> Tokenize
 
 
 def _settle(
-    request: PreprocessRequest, name: str, found: files.Files, is_auto: bool, warnings: list[str]
+    request: PreprocessRequest,
+    name: str,
+    found: TokenizerFiles,
+    is_auto: bool,
+    warnings: list[str],
 ) -> TokenizerSpec:
     auto = None
     if is_auto:
@@ -77,7 +82,7 @@ def _settle(
         auto = define(name, name.partition("@")[0] if is_hub_name(name) else None, found)
     splits = bool(auto and auto.splits_special_tokens)
     try:
-        data = bytes(auto.tokenizer) if auto else decode_text(found[files.DEFINITION], name)
+        data = bytes(auto.tokenizer) if auto else decode_text(found[fetching.DEFINITION], name)
         definition = _deterministic(data, warnings)
         tokenizer = _load(definition, splits)
         vocabulary = tokenizer.get_vocab()
@@ -132,7 +137,7 @@ def _end_token(
     request: PreprocessRequest,
     name: str,
     tokenizer: Tokenizer,
-    configs: files.Files,
+    configs: TokenizerFiles,
     default: str | None,
 ) -> int:
     token: str | int
@@ -155,13 +160,15 @@ def _end_token(
     return number
 
 
-def _configured_end(name: str, configs: files.Files, default: str | None) -> tuple[str | int, str]:
+def _configured_end(
+    name: str, configs: TokenizerFiles, default: str | None
+) -> tuple[str | int, str]:
     """The tokenizer's own word comes first: a chat model's config lists every stop token."""
-    for file in (*files.TOKENIZER_CONFIGS, *files.MODEL_CONFIGS):
+    for file in (*fetching.TOKENIZER_CONFIGS, *fetching.MODEL_CONFIGS):
         if file not in configs:
             continue
         config = parse_json_object(configs[file], f"{file} of {name}")
-        if file in files.TOKENIZER_CONFIGS:
+        if file in fetching.TOKENIZER_CONFIGS:
             token = config.get("eos_token")
             token = token.get("content") if isinstance(token, dict) else token
         elif (token := config.get("eos_token_id")) is None:

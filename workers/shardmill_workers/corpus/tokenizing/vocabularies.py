@@ -5,10 +5,10 @@ import re
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from shardmill_workers.corpus.tokenizing.files import (
+from shardmill_workers.corpus.tokenizing.fetching import (
     DEFINITION,
     TOKENIZER_CONFIGS,
-    Files,
+    TokenizerFiles,
     read_required,
 )
 from shardmill_workers.errors import DamagedFileError
@@ -24,7 +24,7 @@ async def _read_lines(location: str) -> list[str]:
     return re.split(r"\r\n?|\n", text.rstrip("\r\n"))
 
 
-async def gpt2_files(vocab_file: str, merge_file: str) -> Files:
+async def gpt2_files(vocab_file: str, merge_file: str) -> TokenizerFiles:
     vocabulary = parse_json_object(await read_required(vocab_file), vocab_file)
     merges = []
     for number, line in enumerate(await _read_lines(merge_file), 1):
@@ -41,7 +41,7 @@ async def gpt2_files(vocab_file: str, merge_file: str) -> Files:
     return {DEFINITION: tokenizer.to_str().encode(), TOKENIZER_CONFIGS[0]: _GPT2_CONFIG}
 
 
-async def bert_files(vocab_file: str, *, lowercase: bool) -> Files:
+async def bert_files(vocab_file: str, *, lowercase: bool) -> TokenizerFiles:
     """As in Megatron, there is no [CLS] or [SEP]: its BERT dataset adds those."""
     vocabulary = {line.strip(): at for at, line in enumerate(await _read_lines(vocab_file))}
     if "[UNK]" not in vocabulary:

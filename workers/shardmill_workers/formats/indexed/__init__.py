@@ -8,7 +8,7 @@ from shardmill_workers.formats.indexed.dataset import (
     require_one_tokenizer,
 )
 from shardmill_workers.formats.indexed.layout import Dialect, IndexLayout, Integers
-from shardmill_workers.formats.indexed.manifest import MANIFEST_SUFFIX, Shard, manifest_bytes
+from shardmill_workers.formats.indexed.manifest import MANIFEST_SUFFIX, ListedShard, manifest_bytes
 from shardmill_workers.formats.indexed.pair import Pair, open_pair
 from shardmill_workers.formats.indexed.writer import IndexWriter, PairWriter, as_bytes
 
@@ -19,9 +19,9 @@ __all__ = [
     "IndexLayout",
     "IndexWriter",
     "Integers",
+    "ListedShard",
     "Pair",
     "PairWriter",
-    "Shard",
     "StoredDataset",
     "as_bytes",
     "is_dataset",

@@ -23,7 +23,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 FileName = Annotated[str, msgspec.Meta(pattern=r"^[^/\x00]+\Z")]
 
 
-class Shard(msgspec.Struct, frozen=True):
+class ListedShard(msgspec.Struct, frozen=True):
     name: FileName
     """That of its two files, without `.bin` or `.idx`."""
     sequences: Count
@@ -33,10 +33,10 @@ class Shard(msgspec.Struct, frozen=True):
 
 class _Manifest(msgspec.Struct):
     dtype: Literal["uint8", "int8", "int16", "int32", "int64", "uint16"]
-    shards: Annotated[list[Shard], msgspec.Meta(min_length=1)]
+    shards: Annotated[list[ListedShard], msgspec.Meta(min_length=1)]
 
 
-def manifest_bytes(dtype: DTypeLike, shards: Sequence[Shard]) -> bytes:
+def manifest_bytes(dtype: DTypeLike, shards: Sequence[ListedShard]) -> bytes:
     """The content of `PREFIX.manifest.json`, for shards in Megatron's dialect."""
     return _FORMAT.dump({"dtype": np.dtype(dtype).name, "shards": msgspec.to_builtins(shards)})
 

@@ -23,7 +23,7 @@ _VOCABULARIES += ("tokenizer.model", "spiece.model", "spm.model", "sentencepiece
 _NAMES_A_FILE = re.compile(r"_(files?|path|spm)$|^(vocab|merges|init_inputs)$")
 _LARGEST_FILE = 256 * MIB
 
-Files = dict[str, bytes]
+TokenizerFiles = dict[str, bytes]
 """By name; only those that exist."""
 
 
@@ -34,7 +34,7 @@ async def read_required(location: str) -> bytes:
     return await read_small_file(file, _LARGEST_FILE)
 
 
-async def fetch(tokenizer: str) -> tuple[Files, bool]:
+async def fetch(tokenizer: str) -> tuple[TokenizerFiles, bool]:
     """Also return whether `AutoTokenizer` defines the ids, which it does not for a bare file."""
     if not is_hub_name(tokenizer) and await storage.stat(tokenizer):
         found = {DEFINITION: await read_required(tokenizer)}
@@ -66,7 +66,7 @@ def _cleaned(name: str, data: bytes, tokenizer: str) -> bytes:
     return json.dumps(kept).encode()
 
 
-async def _from_folder(tokenizer: str, patterns: tuple[str, ...]) -> Files:
+async def _from_folder(tokenizer: str, patterns: tuple[str, ...]) -> TokenizerFiles:
     if is_hub_name(tokenizer):
         from shardmill_workers.storage.hub_download import download  # which loads an HTTP client
 

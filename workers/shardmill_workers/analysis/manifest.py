@@ -1,4 +1,4 @@
-"""The names of an analysis's files, its record `analysis.json`, and its DeepSpeed config."""
+"""The names of an analysis's files, its manifest `analysis.json`, and its DeepSpeed config."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,8 +12,8 @@ from shardmill_workers.formats.small_files import VersionedJson
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import locations
 
-RECORD_NAME = "analysis.json"
-RECORD = VersionedJson("shardmill-analysis", version=1, most_bytes=4 * MIB)
+FILE_NAME = "analysis.json"
+FORMAT = VersionedJson("shardmill-analysis", version=1, most_bytes=4 * MIB)
 
 SAMPLE_TO_METRIC = "sample_to_metric"
 INDEX_TO_METRIC = "index_to_metric"
@@ -26,7 +26,7 @@ ROLES: dict[MetricType, tuple[str, ...]] = {
 }
 # What TokenLoader and DeepSpeed open first.
 MARKERS = (
-    RECORD_NAME,
+    FILE_NAME,
     *(f"*/*_{role}.idx" for role in (INDEX_TO_SAMPLE, PERCENTILE_MERGED, METRIC_VALUE)),
 )
 
@@ -40,14 +40,14 @@ def file_prefix(metric: str, role: str) -> str:
 
 def file_names(types: Mapping[str, MetricType]) -> tuple[str, ...]:
     prefixes = (file_prefix(name, role) for name, kind in types.items() for role in ROLES[kind])
-    return *(prefix + suffix for prefix in prefixes for suffix in (".bin", ".idx")), RECORD_NAME
+    return *(prefix + suffix for prefix in prefixes for suffix in (".bin", ".idx")), FILE_NAME
 
 
 async def earlier_files(folder: str) -> tuple[str, ...]:
-    """Those of the analysis in a folder; none if its record is missing or damaged."""
+    """Those of the analysis in a folder; none if its manifest is missing or damaged."""
     with suppress(DamagedFileError, LookupError, TypeError, AttributeError):
-        if file := await storage.stat(locations.join(folder, RECORD_NAME)):
-            metrics = (await RECORD.read(file))["metrics"].items()
+        if file := await storage.stat(locations.join(folder, FILE_NAME)):
+            metrics = (await FORMAT.read(file))["metrics"].items()
             return file_names({n: found["type"] for n, found in metrics if is_metric_name(n)})
     return ()
 

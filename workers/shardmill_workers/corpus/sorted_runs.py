@@ -1,4 +1,4 @@
-"""A run is a scratch file of documents in output order, of which any slots can be read alone.
+"""A sorted run is a scratch file of documents in output order. Any slots of it can be read alone.
 
 Its range of positions is cut into equal slots. The file holds where each slot starts, then a row
 for each sequence, then the tokens.
@@ -9,7 +9,7 @@ from typing import TypedDict
 import numpy as np
 
 from shardmill_workers import storage
-from shardmill_workers.corpus.scratch import Stored, describe
+from shardmill_workers.corpus.scratch import ScratchFile, describe
 from shardmill_workers.corpus.sequences import Sequences
 from shardmill_workers.formats.indexed import as_bytes
 from shardmill_workers.storage import ByteRange, FileInfo
@@ -19,8 +19,8 @@ SLOTS = 256
 _ROW = np.dtype([("position", "<i8"), ("size", "<i4")])
 
 
-class StoredRun(TypedDict):
-    file: Stored
+class SortedRun(TypedDict):
+    file: ScratchFile
     sequences: int
 
 
@@ -28,7 +28,7 @@ def slot_start(positions: range, slot: int) -> int:
     return positions.start + len(positions) * slot // SLOTS
 
 
-async def write_run(location: str, sequences: Sequences, positions: range) -> StoredRun:
+async def write_run(location: str, sequences: Sequences, positions: range) -> SortedRun:
     """`sequences` are in order, and all within `positions`."""
     rows = np.empty(len(sequences.sizes), _ROW)
     rows["position"], rows["size"] = sequences.positions, sequences.sizes
@@ -39,10 +39,10 @@ async def write_run(location: str, sequences: Sequences, positions: range) -> St
     buffers = [as_bytes(table.nbytes + table, "<i8"), as_bytes(rows), as_bytes(sequences.ids)]
     async with storage.create(location, sum(map(len, buffers))) as writer:
         await writer.write(*buffers)
-    return StoredRun(file=await describe(location), sequences=len(rows))
+    return SortedRun(file=await describe(location), sequences=len(rows))
 
 
-async def read_slots(run: Stored, slots: range, dtype: str) -> Sequences:
+async def read_slots(run: ScratchFile, slots: range, dtype: str) -> Sequences:
     """Takes three requests, however many documents there are."""
     file = FileInfo(**run)
     table = np.frombuffer(await storage.read(file, 0, 16 * (SLOTS + 1)), "<i8").reshape(-1, 2)

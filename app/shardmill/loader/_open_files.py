@@ -25,7 +25,7 @@ _MOST_MAPPED_BYTES = 16 * GIB
 _MOST_MAPPED_FILES = 128
 
 
-class Files:
+class OpenFiles:
     """Knows files by their numbers. A pickled copy opens them again."""
 
     def __init__(self, cache: BlockCache) -> None:
