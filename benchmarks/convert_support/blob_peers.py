@@ -1,4 +1,4 @@
-"""What people do on a blob store, and the limits: `python -m ... copy|parts|convert SRC DST`."""
+"""What people do on a blob store: `python -m ... copy|convert SRC DST`."""
 
 import asyncio
 import os
@@ -14,7 +14,6 @@ from obstore.store import from_url
 PEER_TO_UNIVERSAL = (sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal")
 _OBJECTS_AT_ONCE = 8
 _CHUNK = 8 << 20
-_COPIED_PART = 64 << 20
 
 
 async def _some_at_once(calls: Iterable[Awaitable[object]]) -> None:
@@ -38,40 +37,6 @@ async def copy(source: str, destination: str) -> None:
     await _some_at_once(copy_one(entry["path"]) for entry in obstore.list(origin).collect())
 
 
-async def copy_parts(source: str, destination: str) -> None:
-    """UploadPartCopy at its best: the store copies every byte, and each is read for its CRC."""
-    import botocore.session
-    from zlib_ng.zlib_ng import crc32
-
-    client, origin = botocore.session.get_session().create_client("s3"), from_url(source)
-    bucket, _, folder = source.removeprefix("s3://").partition("/")
-
-    def copy_one(path: str, size: int) -> None:
-        target = {"Bucket": bucket, "Key": f"{destination.removeprefix(f's3://{bucket}/')}/{path}"}
-        target["UploadId"] = client.create_multipart_upload(**target)["UploadId"]
-        parts = []
-        for number, start in enumerate(range(0, size, _COPIED_PART), 1):
-            answer = client.upload_part_copy(
-                **target,
-                PartNumber=number,
-                CopySource={"Bucket": bucket, "Key": f"{folder}/{path}"},
-                CopySourceRange=f"bytes={start}-{min(start + _COPIED_PART, size) - 1}",
-            )
-            parts.append({"PartNumber": number, "ETag": answer["CopyPartResult"]["ETag"]})
-        client.complete_multipart_upload(**target, MultipartUpload={"Parts": parts})
-
-    async def check_one(path: str) -> None:
-        crc = 0
-        async for block in (await obstore.get_async(origin, path)).stream(_CHUNK):
-            crc = crc32(block, crc)
-
-    entries = obstore.list(origin).collect()
-    await asyncio.gather(
-        *(asyncio.to_thread(copy_one, entry["path"], entry["size"]) for entry in entries),
-        *(check_one(entry["path"]) for entry in entries),
-    )
-
-
 def convert(source: str, destination: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (tag := Path(scratch, "tag")).mkdir()
@@ -87,5 +52,5 @@ if __name__ == "__main__":
     if mode == "convert":
         convert(*locations)
     else:
-        asyncio.run({"copy": copy, "parts": copy_parts}[mode](*locations))
+        asyncio.run(copy(*locations))
     os._exit(0)  # obstore's threads can abort an orderly end

@@ -12,14 +12,16 @@ from shardmill_workers.storage.blob import BlobStore
 from shardmill_workers.storage.local import LocalStore
 from shardmill_workers.storage.scope import storage_scope
 from shardmill_workers.transfer import fetching, lanes
+from shardmill_workers.transfer.outputs import GATHER_BYTES, Order
 
 SAMPLED_TASKS = 40
 
 
-def reads_of_task(outputs, batch, window_bytes):
-    files = [outputs[lane.output] for lane in batch.lanes]
-    states = list(map(lanes._LaneState, batch.lanes, files, (file.bounds() for file in files)))
-    windows = lanes._windows(lanes._steps(states, batch.interleaved), window_bytes)
+def reads_of_task(outputs, group, window_bytes):
+    files = [outputs[lane.output] for lane in group.lanes]
+    states = list(map(lanes._LaneState, group.lanes, files, (file.bounds() for file in files)))
+    steps = lanes._steps(states, group.order is Order.INTERLEAVED)
+    windows = lanes._windows(steps, GATHER_BYTES if group.order is Order.GATHERED else window_bytes)
     return sum(
         len(fetching._coalesce([r for step in window for r in step[4]])) for window in windows
     )
@@ -33,7 +35,7 @@ async def main(source, destination):
     seconds, transfer = time.perf_counter() - started, plan.transfer
     window_bytes = storage.traits(source).window_bytes
     sample = random.Random(0).sample(transfer.tasks, SAMPLED_TASKS)
-    reads = sum(reads_of_task(*transfer.book.look_up(t.payload), window_bytes) for t in sample)
+    reads = sum(reads_of_task(*transfer.pages.look_up(t.payload), window_bytes) for t in sample)
     found = {
         "planning seconds": round(seconds, 1),
         "planning requests": traffic["requests"],

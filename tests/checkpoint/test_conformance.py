@@ -13,7 +13,7 @@ from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.errors import DamagedFileError, NotReadyError, ShardmillError
 from shardmill_workers.pipeline.runner import JobControl
-from shardmill_workers.transfer import outputs, phases
+from shardmill_workers.transfer import phases, scheduling
 from tests.support.checkpoints import (
     assert_same_bits,
     convert,
@@ -189,17 +189,17 @@ async def test_a_stopped_conversion_resumes(saved, tmp_path, monkeypatch):
     request = ConvertRequest(
         source=str(saved.run), destination=str(tmp_path / "out"), format=saved.format
     )
-    run_batch, begun = phases.run_batch, []
+    run_lanes, begun = phases.run_lanes, []
 
     async def only_two(*arguments):
         begun.append(None)
         if len(begun) == 3:
             await asyncio.Event().wait()
-        return await run_batch(*arguments)
+        return await run_lanes(*arguments)
 
-    monkeypatch.setattr(phases, "run_batch", only_two)
-    monkeypatch.setattr(outputs, "_MOST_TASK_BYTES", 2048)
-    monkeypatch.setattr(outputs, "_FILE_COST_BYTES", 2 << 20)  # a task for each lane
+    monkeypatch.setattr(phases, "run_lanes", only_two)
+    monkeypatch.setattr(scheduling, "_MOST_TASK_BYTES", 2048)
+    monkeypatch.setattr(scheduling, "_FILE_COST_BYTES", 2 << 20)  # a task for each lane
     job = start(request, InlineEngine(1), control := JobControl())
     await until(lambda: len(begun) > 2, job)
     await stop(job, control)

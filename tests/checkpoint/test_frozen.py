@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import pad
 
 from shardmill_workers.errors import ShardmillError
-from shardmill_workers.transfer import entries, outputs
+from shardmill_workers.transfer import entries, scheduling
 from tests.support.checkpoints import (
     assert_same_bits,
     convert,
@@ -96,7 +96,7 @@ def flip_a_bit(path, piece):
 @pytest.mark.parametrize("options", [{"format": "safetensors"}, {"format": "zero", "dp": 7}])
 @pytest.mark.parametrize(("rank", "name"), [(0, "f0"), (9, "f1"), (17, "f2")])
 def test_a_flipped_bit_is_named(rank, name, options, run, out, monkeypatch):
-    monkeypatch.setattr(outputs, "_LEAST_TASK_BYTES", 1000)
+    monkeypatch.setattr(scheduling, "_LEAST_TASK_BYTES", 1000)
     write_run(run, frozen := tensors([900, 5000, 1007]), 18)
     entry = flip_a_bit(path_of(run, rank), pieces_of(frozen, rank, 18)[name])
     with pytest.raises(ShardmillError, match=rf"rank_{rank}_mp.* its entry {entry} fails its CRC"):

@@ -16,7 +16,7 @@ from shardmill_workers.checkpoint.frameworks.deepspeed import zero_partitions as
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.storage import FileInfo
-from shardmill_workers.transfer import fetching, outputs, packing
+from shardmill_workers.transfer import fetching, packing, scheduling
 from shardmill_workers.transfer.content import Constant, EntryRead, Slice, SourceEntry
 from shardmill_workers.transfer.fetching import peek
 from shardmill_workers.transfer.stripes import Gathered, Stripe, Striping
@@ -132,7 +132,7 @@ def test_any_stretches_of_gathered_tiny_pieces_are_read_together(sizes, ranks, d
 
 
 def test_a_task_that_writes_a_few_ranks_reads_only_their_tiny_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr(outputs, "_MOST_OPEN_LANES", 12)
+    monkeypatch.setattr(scheduling, "_MOST_OPEN_LANES", 12)
     names, state = named([[(128 * 100,)] * 40])
     tag = write_zero(tmp_path / "tag", state, names, 128, 3)
     result = convert(tag, tmp_path / "out", format="zero", dp=127)
@@ -203,7 +203,7 @@ def test_a_step_kept_in_the_group_carries_over(tmp_path):
 @pytest.mark.parametrize(("stage", "dp", "page"), [(2, 3, 2), (3, 17, 2), (3, 17, 2048)])
 def test_files_that_several_tasks_write_are_whole(stage, dp, page, tmp_path, monkeypatch):
     monkeypatch.setattr(packing, "_PAGE_OUTPUTS", page)
-    monkeypatch.setattr(outputs, "_LEAST_TASK_BYTES", 1 << 20)
+    monkeypatch.setattr(scheduling, "_LEAST_TASK_BYTES", 1 << 20)
     shapes = {"large": (1031, 1021), "small": (33,), "middle": (500, 701)}
     state = random_state(shapes)
     tag = write_zero(tmp_path / "tag", state, [list(shapes)], dp, stage)
@@ -222,7 +222,7 @@ def test_no_file_has_two_writers_when_a_job_spans_machines(tmp_path, monkeypatch
     class Cluster(InlineEngine):
         spans_machines = True
 
-    monkeypatch.setattr(outputs, "_LEAST_TASK_BYTES", 1 << 20)
+    monkeypatch.setattr(scheduling, "_LEAST_TASK_BYTES", 1 << 20)
     monkeypatch.delattr(storage, "write_at")
     state = random_state({"large": (1031, 1021)})
     tag = write_zero(tmp_path / "tag", state, [["large"]], 2)

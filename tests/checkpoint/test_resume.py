@@ -7,7 +7,7 @@ import pytest
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.pipeline.runner import JobControl
-from shardmill_workers.transfer import outputs, phases
+from shardmill_workers.transfer import outputs, phases, scheduling
 from tests.support.checkpoints import assert_same_bits, read_universal
 from tests.support.jobs import in_loop, start, stop, until
 from tests.support.synthetic import random_state, write_zero
@@ -23,13 +23,13 @@ async def test_tasks_of_equal_sizes_are_not_taken_for_each_other(
     state = random_state({f"p{number}": (500,) for number in range(4)})
     tag = write_zero(tmp_path / "tag", state, [["p0", "p1", "p2", "p3"]], 2)
     request = ConvertRequest(source=str(tag), destination=str(tmp_path / "out"))
-    run_batch, begun = phases.run_batch, []
+    run_lanes, begun = phases.run_lanes, []
 
     def by_size(sign):
-        def schedule(files, _destination):
+        def schedule(files, _source, _destination):
             numbers = sorted(range(len(files)), key=lambda n: (files[n].size, sign * n))
             lanes = (outputs.Lane(number, 0, files[number].size) for number in numbers)
-            return outputs.Schedule([outputs.Batch([lane], False) for lane in lanes], {})
+            return scheduling.Schedule([outputs.LaneGroup([lane]) for lane in lanes], {})
 
         return schedule
 
@@ -37,9 +37,9 @@ async def test_tasks_of_equal_sizes_are_not_taken_for_each_other(
         begun.append(None)
         if len(begun) == FINISHED + 1:
             await asyncio.Event().wait()
-        return await run_batch(*arguments)
+        return await run_lanes(*arguments)
 
-    monkeypatch.setattr(phases, "run_batch", only_a_few)
+    monkeypatch.setattr(phases, "run_lanes", only_a_few)
     monkeypatch.setattr(phases, "schedule", by_size(1))
     job = start(request, InlineEngine(1), control := JobControl())
     await until(lambda: len(begun) > FINISHED, job)

@@ -35,16 +35,16 @@ CASE = "z2-plain-dp3"
 STALLING = """
 import asyncio, os, pathlib, sys
 if "shardmill_workers.engines.worker" in sys.orig_argv:
-    from shardmill_workers.transfer import outputs, phases
-    outputs._FILE_COST_BYTES = 1 << 30  # a task for each file
-    run_batch, begun, sign = phases.run_batch, [], pathlib.Path(__file__).with_name("stalled")
+    from shardmill_workers.transfer import scheduling, phases
+    scheduling._FILE_COST_BYTES = 1 << 30  # a task for each file
+    run_lanes, begun, sign = phases.run_lanes, [], pathlib.Path(__file__).with_name("stalled")
     async def stalling(*arguments):
         begun.append(None)
         if len(begun) > 3 and not sign.exists():
             sign.touch()
             await asyncio.Event().wait()
-        return await run_batch(*arguments)
-    phases.run_batch = stalling
+        return await run_lanes(*arguments)
+    phases.run_lanes = stalling
 """
 
 

@@ -11,7 +11,7 @@ from shardmill_workers import storage
 from shardmill_workers.errors import StorageError
 from shardmill_workers.sizes import GIB, MIB
 from shardmill_workers.storage import blob
-from shardmill_workers.storage.blob_writer import MOST_PARTS, part_bytes_for
+from shardmill_workers.storage.base import MOST_PARTS, part_bytes_for
 from shardmill_workers.storage.request_slots import LEAST_REQUESTS, MOST_REQUESTS, requests_for
 from tests.support import services
 from tests.support.files import read_tree, write_tree

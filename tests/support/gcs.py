@@ -1,4 +1,4 @@
-"""A mock of Google Cloud Storage's XML API, as far as obstore uses it.
+"""A mock of Google Cloud Storage's XML API, as far as shardmill uses it.
 
 The emulators serve the JSON API. This follows Google's reference: generations and their
 preconditions, uploads in parts of at least 5 MiB, pages, and decompressive transcoding.
@@ -45,6 +45,7 @@ def _md5(data):
 class Stored:
     data: bytes
     encoding: str = "identity"
+    metadata: dict = field(default_factory=dict)
     generation: int = field(default_factory=_generations.__next__)
     written: float = field(default_factory=time.time)
 
@@ -58,7 +59,15 @@ class Stored:
             "x-goog-generation": self.generation,
             "x-goog-stored-content-encoding": self.encoding,
             "x-goog-stored-content-length": len(self.data),
+            **self.metadata,
         }
+
+
+@dataclass
+class _Upload:
+    path: str
+    metadata: dict
+    parts: dict = field(default_factory=dict)
 
 
 class Gcs:
@@ -86,6 +95,8 @@ class Gcs:
         with self._lock:
             if (objects := self.buckets.get(bucket)) is None:
                 return error(404, "NoSuchBucket")
+            if not key and "uploads" in request.query:
+                return self._list_uploads(bucket, request.query.get("prefix", ""))
             if not key:
                 return _list(objects, request.query)
             if request.method in ("PUT", "POST") and "Content-Length" not in request.headers:
@@ -115,12 +126,22 @@ class Gcs:
         objects[key] = Stored(data)
         return Answer(200, b"", objects[key].headers())
 
+    def _list_uploads(self, bucket, prefix):
+        listed = (
+            f"<Upload>{_fields(Key=upload.path[len(bucket) + 2 :], UploadId=name)}</Upload>"
+            for name, upload in self.uploads.items()
+            if upload.path.startswith(f"/{bucket}/{prefix}")
+        )
+        return _xml("ListMultipartUploadsResult", "".join(listed))
+
     def _upload(self, request, objects, key):
         if "uploads" in request.query:
-            self.uploads[upload := uuid.uuid4().hex] = {}
+            metadata = {n: v for n, v in request.headers.items() if n.startswith("x-goog-meta-")}
+            self.uploads[upload := uuid.uuid4().hex] = _Upload(request.path, metadata)
             return _xml("InitiateMultipartUploadResult", _fields(Key=key, UploadId=upload))
-        if (parts := self.uploads.get(upload := request.query["uploadId"])) is None:
+        if (begun := self.uploads.get(upload := request.query["uploadId"])) is None:
             return error(404, "NoSuchUpload")
+        parts = begun.parts
         if request.method == "PUT":
             parts[request.query["partNumber"]] = part = Stored(request.body)
             return Answer(200, b"", {"ETag": part.e_tag})
@@ -134,7 +155,9 @@ class Gcs:
         if any(len(part.data) < _LEAST_PART_BYTES for part in chosen[:-1]):
             return error(400, "EntityTooSmall")
         del self.uploads[upload]
-        objects[key] = whole = Stored(b"".join(part.data for part in chosen))
+        objects[key] = whole = Stored(
+            b"".join(part.data for part in chosen), metadata=begun.metadata
+        )
         content = _fields(Key=key, ETag=whole.e_tag)
         return _xml("CompleteMultipartUploadResult", content, headers=whole.headers())
 

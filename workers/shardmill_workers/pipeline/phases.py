@@ -66,6 +66,11 @@ class PhaseRunner:
         assert self._publication is not None
         await self._publication.announce(names)
 
+    async def save_progress(self) -> None:
+        if self._publication is not None and (journal := self._publication.journal):
+            await journal.stop()
+            await journal.save()
+
     def warn(self, message: str) -> None:
         self._control.warn(message)
 

@@ -109,6 +109,9 @@ class Run(Protocol):
     async def phase(self, phase: Phase[Shared, Payload, Result]) -> list[Result]:
         """Run all the tasks, and return their results in the order of `phase.tasks`."""
 
+    async def save_progress(self) -> None:
+        """Make sure that a job that resumes skips every task that has finished so far."""
+
     async def announce(self, names: Sequence[str]) -> None:
         """Add to the destination's `writes`, before any task writes these files."""
 

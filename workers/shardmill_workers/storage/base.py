@@ -7,8 +7,30 @@ from types import TracebackType
 from typing import NamedTuple, Self
 
 from shardmill_workers.errors import StorageError
+from shardmill_workers.sizes import MIB
 
 Buffer = bytes | bytearray | memoryview
+
+PART_BYTES = 8 * MIB
+MOST_PARTS = 10_000
+
+
+def part_bytes_for(size: int) -> int:
+    """The size of all but the last part of an upload. Some stores allow no parts that differ."""
+    return max(PART_BYTES, -(-size // (MOST_PARTS * MIB)) * MIB)
+
+
+class Upload(NamedTuple):
+    """An object that is being uploaded in parts."""
+
+    location: str
+    id: str
+    mark: str
+    """Kept in the object's metadata, to tell which upload made it."""
+
+
+class UploadLostError(StorageError):
+    """The store no longer knows an upload, or one of its parts."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +73,8 @@ class Traits:
     """Reading this many unwanted bytes costs less than another request."""
     writer_bytes: int
     """The most that an open writer of an ordinary-sized file holds in memory."""
+    shares_uploads: bool = False
+    """Whether several tasks can upload the parts of one object."""
 
 
 class Writer(ABC):

@@ -6,7 +6,9 @@ import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import aclosing, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, PreconditionError
@@ -26,18 +28,18 @@ from shardmill_workers.storage.base import (
     Writer,
     changed,
     cut_short,
+    part_bytes_for,
 )
-from shardmill_workers.storage.blob_clients import UPLOAD_PAUSE_SECONDS, Client
+from shardmill_workers.storage.blob_clients import UPLOAD_PAUSE_SECONDS, Client, needs_obstore
 from shardmill_workers.storage.blob_connection import Connection
 from shardmill_workers.storage.blob_errors import CopyPendingError, CopyTooLargeError, DeniedError
-from shardmill_workers.storage.blob_writer import HELD_BYTES, BlobWriter, part_bytes_for
+from shardmill_workers.storage.blob_writer import HELD_BYTES, BlobWriter
 from shardmill_workers.storage.network import MissingObjectError
-from shardmill_workers.storage.request_slots import MOST_REQUESTS
-from shardmill_workers.storage.s3_copy import copy_in_parts
+from shardmill_workers.storage.request_slots import LEAST_REQUESTS, MOST_REQUESTS
 from shardmill_workers.storage.scope import count_traffic, note_doubtful_upload
 
 if TYPE_CHECKING:
-    from shardmill_workers.storage.aws import Bucket
+    from shardmill_workers.storage.multipart import Multipart, Parts
 
 # An obstore thread that is still handing over its last answer when Python ends aborts the process.
 atexit.register(time.sleep, 0.02)
@@ -78,7 +80,8 @@ class BlobStore(Store):
     def __init__(self, scheme: str, bucket: str) -> None:
         self._scheme, self._bucket = scheme, bucket
         self._connection = Connection(scheme, bucket)
-        self._aws_bucket: Bucket | None = None
+        with suppress(StorageError):  # the first request will tell what the settings lack
+            self.traits = replace(self.traits, shares_uploads=not needs_obstore(scheme))
 
     async def stat(self, location: str) -> FileInfo | None:
         if not (key := _key(location)):
@@ -226,11 +229,12 @@ class BlobStore(Store):
         def at_once() -> Awaitable[None]:
             return self._ask("write", target, obstore.copy_async, *keys, body_bytes=source.size)
 
-        if self._scheme == "s3" and source.size > ONE_COPY_BYTES:
-            bucket = await self._aws()
+        is_large = self._scheme == "s3" and source.size > ONE_COPY_BYTES  # one request is slow
+        if is_large and self.traits.shares_uploads:
             starts = range(0, source.size, max(COPY_PART_BYTES, part_bytes_for(source.size)))
-            seconds = 2 * self._connection.timeout
-            await retried(lambda: copy_in_parts(bucket, *keys, starts), seconds)
+            await (await self._parts()).copy(source.location, target, starts)
+        elif is_large:
+            await self._copy_through_here(source, target)
         elif self._scheme == "az":
             # A copy that is under way may be a dead job's, of other bytes.
             seconds = self._connection.timeout * (4 + source.size / COPY_PART_BYTES)
@@ -257,27 +261,21 @@ class BlobStore(Store):
                 await writer.write(block)
 
     async def abort_uploads(self, folder: str, chosen: Callable[[str], bool]) -> None:
-        """End what dead writers began below a folder. Only S3 has a way to."""
+        """End the uploads that are open below a folder. Azure has no way to."""
+        if self._scheme != "az":
+            parts = await self._parts()
+            doomed = [upload for upload in await parts.unfinished(folder) if chosen(upload[0])]
+            await map_bounded(lambda upload: parts.abort(*upload), doomed, LEAST_REQUESTS)
 
-        def abort(bucket: "Bucket") -> None:
-            for key, upload in bucket.unfinished_uploads(f"{_key(folder)}/".lstrip("/")):
-                if chosen(self._location(key)):
-                    bucket.abort_upload(key, upload)
+    @cached_property
+    def multipart(self) -> "Multipart":
+        from shardmill_workers.storage.multipart import multipart_for
 
-        if self._scheme == "s3":
-            await asyncio.to_thread(abort, await self._aws())
+        return multipart_for(self._scheme, self._bucket, self._connection)
 
-    async def _aws(self) -> "Bucket":
-        access = await self._connection.s3_access()
-
-        def connect() -> "Bucket":
-            from shardmill_workers.storage.aws import Bucket
-
-            return Bucket(access, 2 * self._connection.timeout)
-
-        if self._aws_bucket is None or self._aws_bucket.access is not access:
-            self._aws_bucket = await asyncio.to_thread(connect)
-        return self._aws_bucket
+    async def _parts(self) -> "Parts":
+        """The first use imports botocore, which a daemon's event loop must not wait for."""
+        return cast("Parts", await asyncio.to_thread(lambda: self.multipart))
 
     def _location(self, key: str) -> str:
         return f"{self._scheme}://{self._bucket}/{key}"

@@ -11,13 +11,13 @@ from obstore.store import AzureStore, GCSStore, S3Store
 from shardmill_workers.errors import StorageError
 from shardmill_workers.storage.google_credentials import google_settings
 from shardmill_workers.storage.os_errors import explained
-from shardmill_workers.storage.s3_access import S3Access, from_environment
+from shardmill_workers.storage.s3_access import S3Access, from_environment, is_on
 
 Client = S3Store | AzureStore | GCSStore
 
 UPLOAD_PAUSE_SECONDS = 0.5
 _PAUSE_SECONDS = 0.05
-_PREFIXES = {"s3": "AWS", "az": "AZURE", "gs": "GOOGLE"}
+VARIABLE_PREFIXES = {"s3": "AWS", "az": "AZURE", "gs": "GOOGLE"}
 # obstore reads these itself only when it is given no client options at all.
 _CLIENT_OPTIONS = ("allow_invalid_certificates", "proxy_url", "proxy_excludes", "user_agent")
 _ENDPOINT_NAME = re.compile(r"(ENDPOINT_URL(_S3)?|^(AWS|AZURE_STORAGE)_ENDPOINT|^GOOGLE_BASE_URL)$")
@@ -28,6 +28,37 @@ _CONNECTION_STRING_FIELDS = {
     "SharedAccessSignature": "sas_key",
     "BlobEndpoint": "endpoint",
 }
+_AZURE_VARIABLES = {
+    "account_name": ("AZURE_STORAGE_ACCOUNT_NAME",),
+    "account_key": ("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_ACCESS_KEY"),
+    "sas_key": ("AZURE_STORAGE_SAS_TOKEN", "AZURE_STORAGE_SAS_KEY"),
+    "endpoint": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
+}
+_AZURE_OF_OBSTORE = (
+    "AZURE_STORAGE_USE_EMULATOR",
+    "AZURE_STORAGE_ENCRYPTION_KEY",
+    "AZURE_STORAGE_TOKEN",
+    "AZURE_USE_FABRIC_ENDPOINT",
+    "AZURE_CREDENTIAL_TYPE",
+)
+
+
+def needs_obstore(scheme: str) -> bool:
+    """Whether the settings ask for a way of signing or writing that `signing` lacks."""
+    if scheme == "s3":
+        return is_on("AWS_S3_EXPRESS") or bool(from_environment("AWS_CHECKSUM_ALGORITHM"))
+    if scheme == "gs":
+        return False
+    found = azure_secrets()
+    is_signed = "account_key" in found or (
+        "sas_key" in found and not from_environment("AZURE_CLIENT_ID")  # an identity outranks it
+    )
+    return not is_signed or "use_emulator" in found or bool(from_environment(*_AZURE_OF_OBSTORE))
+
+
+def azure_secrets() -> dict[str, str]:
+    found = {key: from_environment(*names) for key, names in _AZURE_VARIABLES.items()}
+    return {key: value for key, value in found.items() if value} | _azure_config()
 
 
 def s3_access(bucket: str) -> S3Access:
@@ -43,7 +74,7 @@ def s3_access(bucket: str) -> S3Access:
 
 def _require_sendable_variables(scheme: str) -> None:
     for name, value in os.environ.items():
-        if value and name.startswith(f"{_PREFIXES[scheme]}_"):
+        if value and name.startswith(f"{VARIABLE_PREFIXES[scheme]}_"):
             _require_sendable(name, value)
 
 
@@ -71,7 +102,7 @@ def new_client(
         "timeout": timedelta(days=1),  # it includes the body, whatever its size
     }
     for name in _CLIENT_OPTIONS:
-        if value := os.environ.get(f"{_PREFIXES[scheme]}_{name.upper()}"):
+        if value := os.environ.get(f"{VARIABLE_PREFIXES[scheme]}_{name.upper()}"):
             options[name] = value
     if s3 is not None and s3.ca_bundle:
         with explained("read the CA bundle", s3.ca_bundle):

@@ -6,7 +6,7 @@ import re
 from obstore import exceptions
 
 from shardmill_workers.errors import PassingStorageError, StorageError
-from shardmill_workers.storage.base import changed
+from shardmill_workers.storage.base import UploadLostError, changed
 from shardmill_workers.storage.network import MissingObjectError, UnreachableError
 
 BLOB_ERRORS = (exceptions.BaseError, OSError, ValueError, NotImplementedError)
@@ -53,6 +53,7 @@ _PASSING_CODES = {
 }
 # The answers to completing an upload a second time, after the first answer was lost.
 _PASSING_CODES |= {"NoSuchUpload", "InvalidBlockList"}
+_LOST_UPLOAD_CODES = {"NoSuchUpload", "InvalidPart", "InvalidBlockList"}
 _SECRET_NAME = re.compile(r"^(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|STRING|ENDPOINT|URL)")
 
 
@@ -90,6 +91,17 @@ def _found(pattern: str, text: str) -> str:
     return match[1] if match else ""
 
 
+def explain_answer(status: int, body: str, action: str, location: str) -> StorageError:
+    """For a request that did not go through obstore."""
+    if (code := _found(r"<Code>(\w{1,64})</Code>", body)) in _LOST_UPLOAD_CODES:
+        return UploadLostError(
+            f"cannot {action} {location}: the store has lost its upload ({code}); "
+            "check the bucket's lifecycle rules"
+        )
+    kind = FileNotFoundError if status == 404 else OSError
+    return explain(kind(f"status code: {status} {body}"), action, location)
+
+
 def explain(error: Exception, action: str, location: str) -> StorageError:
     """Of the store's answer only its status and code are kept: the rest may echo credentials."""
     text, _, detail = str(error).partition("\n\nDebug source:")
@@ -117,7 +129,7 @@ def explain(error: Exception, action: str, location: str) -> StorageError:
         return PassingStorageError(f"{failure}: the store answers {answer}; try again later")
     if isinstance(error, FileNotFoundError):
         return MissingObjectError(f"{failure}: it does not exist, or was removed while the job ran")
-    if code in _REGION_CODES or "redirect without LOCATION" in text:
+    if code in _REGION_CODES or status == 301 or "redirect without LOCATION" in text:
         moved = WrongRegionError(f"{failure}: {_WRONG_REGION}")
         moved.region = _found(r"<Region>([\w-]+)</Region>", text)
         return moved

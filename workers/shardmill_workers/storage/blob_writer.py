@@ -8,21 +8,13 @@ from typing import Protocol
 from shardmill_workers.concurrency import uninterrupted
 from shardmill_workers.errors import StorageError
 from shardmill_workers.sizes import KIB, MIB, format_size
-from shardmill_workers.storage.base import Buffer, Writer
+from shardmill_workers.storage.base import MOST_PARTS, PART_BYTES, Buffer, Writer, part_bytes_for
 from shardmill_workers.storage.scope import count_traffic
 
-MOST_PARTS = 10_000
 HELD_BYTES = 24 * MIB
-_PART_BYTES = 8 * MIB
 _ONE_REQUEST_BYTES = 16 * MIB
 _SMALL_BYTES = 128 * KIB
 _ABORT_SECONDS = 5
-
-
-def part_bytes_for(size: int | None) -> int:
-    if size is None:
-        return _ONE_REQUEST_BYTES
-    return max(_PART_BYTES, -(-size // (MOST_PARTS * MIB)) * MIB)
 
 
 class Uploader(Protocol):
@@ -40,7 +32,7 @@ class _AbandonedError(Exception):
 class BlobWriter(Writer):
     def __init__(self, store: Uploader, location: str, size: int | None) -> None:
         self._store, self._location = store, location
-        self._part_bytes = part_bytes_for(size)
+        self._part_bytes = _ONE_REQUEST_BYTES if size is None else part_bytes_for(size)
         self._held_back = _ONE_REQUEST_BYTES if (size or 0) <= _ONE_REQUEST_BYTES else 0
         self._written = 0
         self._blocks: deque[Buffer] = deque()
@@ -81,7 +73,7 @@ class BlobWriter(Writer):
                 self._close_small()
             return
         self._close_small()
-        self._blocks += (view[at : at + _PART_BYTES] for at in range(0, len(view), _PART_BYTES))
+        self._blocks += (view[at : at + PART_BYTES] for at in range(0, len(view), PART_BYTES))
 
     def _close_small(self) -> None:
         if self._small:

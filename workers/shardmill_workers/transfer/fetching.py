@@ -25,7 +25,7 @@ from shardmill_workers.transfer.content import (
     reads_of,
     value_of,
 )
-from shardmill_workers.transfer.tables import band_tables, comb_tables
+from shardmill_workers.transfer.tables import gather_tables, scatter_tables
 
 _REQUEST_BYTES = 8 * MIB
 _SAMPLES_AT_ONCE = 256
@@ -124,22 +124,22 @@ async def _resolve(reads: list[Late], log: ReadLog, notes: Notes) -> list[tuple[
 
 async def fetch(reads: Sequence[Read], log: ReadLog, notes: Notes) -> None:
     """Fill in the data and CRC of each read."""
-    bands = band_tables(read for read in reads if isinstance(read, ScatterRead))
-    reads = [*reads, *(read for table in bands for read in table.reads)]
+    scattered = scatter_tables(read for read in reads if isinstance(read, ScatterRead))
+    reads = [*reads, *(read for table in scattered for read in table.reads)]
     late = await _resolve([read for read in reads if isinstance(read, Late)], log, notes)
     reads += (read for _, parts in late for part in parts for read in reads_of(part))
-    combs = comb_tables(read for read in reads if isinstance(read, GatherRead))
+    gathered = gather_tables(read for read in reads if isinstance(read, GatherRead))
     runs = [read for read in reads if isinstance(read, EntryRead)]
-    await _fetch_runs(runs + [run for table in combs for run in table.runs], log)
+    await _fetch_runs(runs + [run for table in gathered for run in table.runs], log)
     for read, parts in late:
         blocks = [value_of(part, notes) for part in parts]
         read.data = memoryview(blocks[0] if len(blocks) == 1 else b"".join(blocks))
         only = parts[0] if len(parts) == 1 else None
         read.crc = only.crc if isinstance(only, EntryRead) else crc32(read.data)
-    for table in combs:
+    for table in gathered:
         table.cut()
-    for band in bands:
-        band.cut(notes)
+    for rows in scattered:
+        rows.cut(notes)
 
 
 async def _fetch_runs(runs: Sequence[EntryRead], log: ReadLog) -> None:
@@ -156,12 +156,12 @@ async def _fetch_runs(runs: Sequence[EntryRead], log: ReadLog) -> None:
 async def peek(contents: Sequence[Content], most_bytes: int) -> list[bytes]:
     """Read the start of each content, for a planner to look at. No CRC is checked."""
 
-    async def peek_batch(first: int) -> list[bytes]:
-        batch = contents[first : first + _SAMPLES_AT_ONCE]
-        starts = [list(content.parts(0, min(content.size, most_bytes))) for content in batch]
+    async def peek_some(first: int) -> list[bytes]:
+        some = contents[first : first + _SAMPLES_AT_ONCE]
+        starts = [list(content.parts(0, min(content.size, most_bytes))) for content in some]
         reads = [read for parts in starts for part in parts for read in reads_of(part)]
         await fetch(reads, ReadLog(), Notes())
         return [b"".join(value_of(part, Notes()) for part in parts) for parts in starts]
 
-    batches = await map_bounded(peek_batch, range(0, len(contents), _SAMPLES_AT_ONCE), 2)
-    return [sample for batch in batches for sample in batch]
+    found = await map_bounded(peek_some, range(0, len(contents), _SAMPLES_AT_ONCE), 2)
+    return [sample for some in found for sample in some]

@@ -20,8 +20,8 @@ from shardmill_workers.transfer.content import (
     Stored,
 )
 from shardmill_workers.transfer.entries import Sources
-from shardmill_workers.transfer.lanes import BatchResult, Route, run_batch
-from shardmill_workers.transfer.outputs import Batch, Lane, Output
+from shardmill_workers.transfer.lanes import Route, TaskResult, run_lanes
+from shardmill_workers.transfer.outputs import Lane, LaneGroup, Output
 
 _MOST_EXTRA_BYTES = 64 * KIB
 """What is read of an entry only to check its CRC. Padding is less."""
@@ -83,10 +83,10 @@ class MemoryReader:
                 raise _damaged(entry.file.location, f"its entry {entry.name} fails its CRC")
         return [(kind, name) for kind, name, *_ in result["notes"]]
 
-    async def _read(self, contents: Sequence[Content]) -> BatchResult:
+    async def _read(self, contents: Sequence[Content]) -> TaskResult:
         output = Output("", contents)
-        batch = Batch([Lane(0, 0, output.size)], interleaved=False)
-        return await run_batch({0: output}, batch, self._route, lambda *_, **__: None)
+        group = LaneGroup([Lane(0, 0, output.size)])
+        return await run_lanes({0: output}, group, self._route, lambda *_, **__: None)
 
     def _account(
         self, entry: SourceEntry, coverage: Coverage

@@ -1,8 +1,11 @@
-"""One task: reads its lanes a window at a time, with read-ahead, and writes them."""
+"""One task: reads its lanes a window at a time, with read-ahead, and writes them.
 
-import asyncio
+Every byte passes through here, since the CRCs need it. That leaves little to gain from
+`copy_file_range`. Reflinks need offsets aligned to blocks, which tensors in a partition lack, and
+S3's UploadPartCopy needs runs of 5 MiB, which headers, small tensors and stage-3 pieces are not.
+"""
+
 import heapq
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from itertools import chain
@@ -11,12 +14,10 @@ from typing import Any, NamedTuple, TypedDict
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from shardmill_workers import storage
-from shardmill_workers.concurrency import cancel_and_wait, read_ahead
+from shardmill_workers.concurrency import read_ahead
 from shardmill_workers.formats.zip_writer import Patch
 from shardmill_workers.pipeline.plan import Advance, Staging
-from shardmill_workers.sizes import MIB
-from shardmill_workers.storage import Buffer, Traits, Writer
+from shardmill_workers.storage import Buffer, Traits
 from shardmill_workers.transfer.checksums import ReadLog
 from shardmill_workers.transfer.content import (
     Derived,
@@ -30,22 +31,30 @@ from shardmill_workers.transfer.content import (
     value_of,
 )
 from shardmill_workers.transfer.fetching import fetch
-from shardmill_workers.transfer.outputs import Batch, Lane, Output
+from shardmill_workers.transfer.lane_writers import LaneWriters
+from shardmill_workers.transfer.outputs import GATHER_BYTES, Lane, LaneGroup, Order, Output
+from shardmill_workers.transfer.uploads import Tag, Target
 
 _MOST_WINDOW_STEPS = 16_384
+_BIT_BYTES = 2 << 20
 _LEAST_PIECE_BYTES = 40
 """What a piece of a row counts for: making it takes far more memory than it holds."""
-_MOST_FINISHING = 32
-_MOST_FINISHING_BYTES = 40 * MIB
 
 
-class BatchResult(TypedDict):
+class TaskResult(TypedDict):
     read: str
     """A packed `ReadLog`."""
     written: list[list[int]]
     """For outputs that several lanes share: output, segment, start, length and CRC."""
     notes: list[list[Any]]
     """A kind, a name, and any figures."""
+    parts: list[Tag]
+    """Those that it has sent to shared uploads."""
+
+
+def _blank(patch: Patch, start: int, stop: int) -> Patch:
+    """Keeps the room of a late patch, or of some of it."""
+    return Patch(patch.template[start:stop], ())
 
 
 class _LaneState:
@@ -54,9 +63,8 @@ class _LaneState:
         self.output = output
         self.bounds = bounds
         self.is_whole = lane.stop - lane.start == bounds[-1]
-        self.has_checksums = bool(output.segments) and isinstance(output.segments[-1], Patch)
+        self.has_checksums = output.has_checksums
         self.crcs: dict[int, int] = {}
-        self.writer: Writer | None = None
 
     def steps(self) -> Iterator["_Step"]:
         """Steps that read nothing take a neighbour's place, so files open late and close early."""
@@ -83,11 +91,18 @@ class _LaneState:
         for index, start, stop in overlaps(self.bounds, self.lane.start, self.lane.stop):
             segment = self.output.segments[index]
             if isinstance(segment, Patch):
-                yield index, segment
+                yield (
+                    index,
+                    segment if self._can_fill(index, segment) else _blank(segment, start, stop),
+                )
             else:
                 for part in segment.parts(start, stop):
                     yield index, part
         yield -1, None  # the end
+
+    def _can_fill(self, index: int, patch: Patch) -> bool:
+        first = index - max((back for _, back in patch.slots), default=0)
+        return self.lane.start <= self.bounds[first] and self.bounds[index + 1] <= self.lane.stop
 
     def produce(self, index: int, part: Part | Patch, notes: Notes) -> Buffer:
         if isinstance(part, Patch):
@@ -133,80 +148,38 @@ def _windows(steps: Iterable[_Step], window_bytes: int) -> Iterator[list[_Step]]
         yield window
 
 
-class _Writers:
-    """Opens each lane's writer at its first write, and lets it finish in the background."""
-
-    def __init__(self, staging: Staging) -> None:
-        self._staging = staging
-        self._writer_bytes = storage.traits(staging.files).writer_bytes
-        self._open: set[Writer] = set()
-        self._finishing: deque[tuple[asyncio.Future[None], int]] = deque()
-
-    async def write(self, state: _LaneState, buffers: list[Buffer], is_last: bool) -> None:
-        lane = state.lane
-        if (writer := state.writer) is None:
-            path = self._staging.path(state.output.name)
-            writer = state.writer = (
-                storage.create(path, lane.stop)
-                if state.is_whole
-                else storage.write_at(path, lane.start)
-            )
-            writer.bypass_cache()
-            self._open.add(writer)
-        if buffers:
-            await writer.write(*buffers)
-        if is_last:
-            state.writer = None
-            held = min(lane.stop - lane.start, self._writer_bytes)
-            self._finishing.append((asyncio.ensure_future(self._finish(writer)), held))
-            await self.drain(_MOST_FINISHING)
-
-    async def _finish(self, writer: Writer) -> None:
-        await writer.finish()
-        self._open.remove(writer)
-
-    async def drain(self, most: int) -> None:
-        finishing = self._finishing
-        while finishing and (
-            finishing[0][0].done()
-            or len(finishing) > most
-            or sum(held for future, held in finishing if not future.done()) > _MOST_FINISHING_BYTES
-        ):
-            await finishing[0][0]
-            finishing.popleft()
-
-    async def abort(self) -> None:
-        await cancel_and_wait(future for future, _ in self._finishing)
-        await asyncio.gather(*(writer.abort() for writer in self._open), return_exceptions=True)
-
-
 class Route(NamedTuple):
     source: Traits
     staging: Staging | None
     """None if the lanes are only read and checked."""
     counts_gaps: bool = True
+    targets: Mapping[int, Target] = {}
 
 
-async def run_batch(
-    outputs: Mapping[int, Output], batch: Batch, route: Route, advance: Advance
-) -> BatchResult:
+async def run_lanes(
+    outputs: Mapping[int, Output], group: LaneGroup, route: Route, advance: Advance
+) -> TaskResult:
     source, staging = route.source, route.staging
-    bounds = {number: outputs[number].bounds() for number in {lane.output for lane in batch.lanes}}
-    states = [_LaneState(lane, outputs[lane.output], bounds[lane.output]) for lane in batch.lanes]
-    steps = _steps(states, batch.interleaved)
+    bounds = {number: outputs[number].bounds() for number in {lane.output for lane in group.lanes}}
+    states = [_LaneState(lane, outputs[lane.output], bounds[lane.output]) for lane in group.lanes]
+    steps = _steps(states, group.order is Order.INTERLEAVED)
     log = ReadLog(with_gaps=route.counts_gaps)
     notes = Notes()
-    writers = _Writers(staging) if staging else None
+    gathers = group.order is Order.GATHERED
+    writers = LaneWriters(staging, route.targets, is_frugal=gathers) if staging else None
 
     async def fetched(window: list[_Step]) -> list[_Step]:
         await fetch([read for step in window for read in step[4]], log, notes)
         return window
 
-    windows = read_ahead(fetched, _windows(steps, source.window_bytes), source.windows_ahead)
+    size, ahead = (GATHER_BYTES, 1) if gathers else (source.window_bytes, source.windows_ahead)
+    windows = read_ahead(fetched, _windows(steps, size), ahead)
     try:
         async with aclosing(windows):
             async for window in windows:
-                await _deliver(window, notes, writers, advance)
+                # In bits, since what is cast or copied for a writer comes on top of the window.
+                for bit in _windows(_drained(window), _BIT_BYTES) if gathers else [window]:
+                    await _deliver(bit, notes, writers, advance)
         if writers:
             await writers.drain(0)
     finally:
@@ -217,11 +190,18 @@ async def run_batch(
         "read": log.packed(),
         "written": written,
         "notes": [[*note, *notes[note]] for note in sorted(notes)],
+        "parts": writers.tags if writers else [],
     }
 
 
+def _drained(window: list[_Step]) -> Iterator[_Step]:
+    window.reverse()
+    while window:
+        yield window.pop()
+
+
 async def _deliver(
-    window: list[_Step], notes: Notes, writers: _Writers | None, advance: Advance
+    window: list[_Step], notes: Notes, writers: LaneWriters | None, advance: Advance
 ) -> None:
     buffers: dict[_LaneState, list[Buffer]] = {}
     ended = set()
@@ -234,5 +214,7 @@ async def _deliver(
     window.clear()
     for state, produced in buffers.items():
         if writers:
-            await writers.write(state, produced, state in ended)
+            await writers.write(state.lane, state.output.name, state.bounds[-1], produced)
+            if state in ended:
+                await writers.end(state.lane)
         advance(sum(map(len, produced)))

@@ -1,30 +1,21 @@
-"""Output files, and how they are cut into lanes and dealt into tasks."""
+"""Output files, and the lanes in which tasks write them."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from itertools import accumulate
 from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
 from shardmill_workers.formats.zip_writer import Patch
-from shardmill_workers.sizes import GIB, KIB, MIB
-from shardmill_workers.storage import Traits
+from shardmill_workers.sizes import MIB
 from shardmill_workers.transfer.content import Constant, Content
-from shardmill_workers.transfer.stripes import Stripe
 
 Segment = Content | Patch
 
-_TASKS = 32
-_LEAST_TASK_BYTES = 16 * MIB
-_MOST_TASK_BYTES = GIB
-_FILE_COST_BYTES = 64 * KIB
-"""Making a file takes about as long as moving this much."""
-_WIDE_SPREAD = 16
-"""From this many stripes on, one output at a time would make requests small."""
-_MOST_OPEN_LANES = 128
-_WRITER_BUDGET = 96 * MIB
+GATHER_BYTES = 56 * MIB
 
 
 @dataclass(slots=True)
@@ -35,6 +26,10 @@ class Output:
     @property
     def size(self) -> int:
         return sum(segment.size for segment in self.segments)
+
+    @property
+    def has_checksums(self) -> bool:
+        return bool(self.segments) and isinstance(self.segments[-1], Patch)
 
     def contents(self) -> list[Content]:
         """All of a file that holds no checksum of its own."""
@@ -52,105 +47,34 @@ class Lane(NamedTuple):
     stop: int
 
 
-class Batch(NamedTuple):
-    """One task's lanes. If `interleaved`, all advance together, in the order of the source."""
+class Order(IntEnum):
+    """How a task goes through its lanes."""
+
+    IN_TURN = 0
+    INTERLEAVED = 1
+    """All advance together, in the order of the source."""
+    GATHERED = 2
+    """In turn, `GATHER_BYTES` at a time and without read-ahead: one request to a rank's file then
+    brings its pieces of many tensors."""
+
+
+class LaneGroup(NamedTuple):
+    """One task's lanes."""
 
     lanes: list[Lane]
-    interleaved: bool
+    order: Order = Order.IN_TURN
 
     @property
     def size(self) -> int:
         return sum(lane.stop - lane.start for lane in self.lanes)
 
 
-class Schedule(NamedTuple):
-    batches: list[Batch]
-    late_patches: dict[int, list[int]]
-    """By output: the segments that wait for the CRCs of several lanes."""
-
-
-def _cut(
-    number: int, output: Output, task_bytes: int, late_patches: list[int]
-) -> Iterator[tuple[Lane, Content | None, int]]:
-    """Yield each lane with the content and offset that it first reads."""
-    bounds = output.bounds()
-    start, first_whole = 0, 0  # segments from `first_whole` on lie wholly in the open lane
-    lead: tuple[Content | None, int] = (None, 0)
-    for index, segment in enumerate(output.segments):
-        begin, end = bounds[index], bounds[index + 1]
-        if isinstance(segment, Patch):
-            if any(index - back < first_whole for _, back in segment.slots):
-                late_patches.append(index)
-                if start < begin:
-                    yield Lane(number, start, begin), *lead
-                start, lead = end, (None, 0)
-                first_whole = index + 1
-        elif segment.size and not isinstance(segment, Constant):
-            # Each lane opens its file anew, which all ranks would pay for every small sub-group.
-            stays = isinstance(segment, Stripe) and end - start < _FILE_COST_BYTES
-            is_apart = segment.spread >= _WIDE_SPREAD and not stays
-            if lead[0] is not None and (is_apart or end - start > task_bytes):
-                yield Lane(number, start, begin), *lead
-                start, first_whole, lead = begin, index, (None, 0)
-            if lead[0] is None:
-                lead = (segment, 0)
-            pieces = -(-segment.size // task_bytes)
-            step = -(-segment.size // pieces // MIB) * MIB or segment.size
-            for offset in range(step, segment.size, step):
-                yield Lane(number, start, begin + offset), *lead
-                start, first_whole, lead = begin + offset, index + 1, (segment, offset)
-    if start < bounds[-1]:
-        yield Lane(number, start, bounds[-1]), *lead
-
-
-def _whole(number: int, output: Output) -> tuple[Lane, Content | None, int]:
-    contents = [s for s in output.segments if not isinstance(s, Patch | Constant) and s.size]
-    return Lane(number, 0, output.size), max(contents, key=lambda c: c.size, default=None), 0
-
-
-def schedule(outputs: Sequence[Output], destination: Traits | None) -> Schedule:
-    """Deal lanes that are neighbours in the source into the same task.
-
-    Without a destination, the outputs are only read.
-    """
-    total = sum(output.size + _FILE_COST_BYTES for output in outputs)
-    task_bytes = min(max(total // _TASKS, _LEAST_TASK_BYTES), _MOST_TASK_BYTES)
-    can_cut = destination is None or destination.writes_at_offsets
-    placed, late_patches = [], {}
-    for number, output in enumerate(outputs):
-        late: list[int] = []
-        lanes = list(_cut(number, output, task_bytes, late)) if can_cut else []
-        if late:
-            late_patches[number] = late
-        for lane, content, offset in lanes or [_whole(number, output)]:
-            is_wide = content is not None and content.spread >= _WIDE_SPREAD
-            placed.append((is_wide, content.place(offset) if content else (-1, 0), lane))
-
-    batches: list[Batch] = []
-    cost = held = 0
-    for is_wide, _, lane in sorted(placed):
-        size = lane.stop - lane.start
-        holds = min(size, destination.writer_bytes) if destination and is_wide else 0
-        if (
-            not batches
-            or batches[-1].interleaved != is_wide
-            or cost + size > task_bytes + MIB
-            or held + holds > _WRITER_BUDGET
-            or (is_wide and len(batches[-1].lanes) == _MOST_OPEN_LANES)
-        ):
-            batches.append(Batch([], is_wide))
-            cost = held = 0
-        batches[-1].lanes.append(lane)
-        cost, held = cost + size + _FILE_COST_BYTES, held + holds
-    return Schedule(batches, late_patches)
-
-
-def signature(outputs: Sequence[Output], batches: Sequence[Batch]) -> str:
+def signature(outputs: Sequence[Output], groups: Sequence[LaneGroup]) -> str:
     """Changes with the layout of any file or task, so that no job resumes under another."""
     digest = hashlib.sha256()
     for output in outputs:
         known = [crc32(segment.data) for segment in output.segments if type(segment) is Constant]
         digest.update(repr((output.name, output.bounds(), known)).encode())
-    for batch in batches:
-        digest.update(repr(list(map(tuple, batch.lanes))).encode())
+    for group in groups:
+        digest.update(repr(list(map(tuple, group.lanes))).encode())
     return digest.hexdigest()

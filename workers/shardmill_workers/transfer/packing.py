@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 from zlib_ng import zlib_ng
 
 from shardmill_workers.pipeline.plan import Task
-from shardmill_workers.transfer.outputs import Batch, Output
+from shardmill_workers.transfer.outputs import LaneGroup, Output
 
 T = TypeVar("T")
 
@@ -26,53 +26,55 @@ class Packed(Generic[T]):
 
 
 class Page(NamedTuple):
-    """Neighbouring batches, and by their numbers the outputs that they write."""
+    """Neighbouring groups, and by their numbers the outputs that they write."""
 
-    batches: list[Batch]
+    groups: list[LaneGroup]
     outputs: dict[int, Output]
 
 
-class Bookmark(NamedTuple):
+class PageMark(NamedTuple):
     page: int
-    batch: int
+    group: int
 
 
-def _pages(outputs: Sequence[Output], batches: Sequence[Batch]) -> Iterator[Page]:
+def _pages(outputs: Sequence[Output], groups: Sequence[LaneGroup]) -> Iterator[Page]:
     """Only outputs not met before fill a page, or those that many tasks share would make many."""
     page, met = Page([], {}), set[int]()
     met_before = 0
-    for batch in batches:
-        page.batches.append(batch)
-        page.outputs.update((lane.output, outputs[lane.output]) for lane in batch.lanes)
-        met.update(lane.output for lane in batch.lanes)
+    for group in groups:
+        page.groups.append(group)
+        page.outputs.update((lane.output, outputs[lane.output]) for lane in group.lanes)
+        met.update(lane.output for lane in group.lanes)
         if len(met) - met_before >= _PAGE_OUTPUTS:
             yield page
             page, met_before = Page([], {}), len(met)
-    if page.batches:
+    if page.groups:
         yield page
 
 
-class Book:
-    """All the batches of a phase. A worker keeps only the page that it last opened."""
+class PagedPlan:
+    """All the groups of a phase. A worker keeps only the page that it last opened."""
 
     def __init__(self, pages: list[Packed[Page]]) -> None:
         self._pages = pages
         self._open: dict[int, Page] = {}
 
-    def look_up(self, mark: Bookmark) -> tuple[dict[int, Output], Batch]:
+    def look_up(self, mark: PageMark) -> tuple[dict[int, Output], LaneGroup]:
         if mark.page not in self._open:
             self._open.clear()
             self._open[mark.page] = self._pages[mark.page].unpacked()
         page = self._open[mark.page]
-        return page.outputs, page.batches[mark.batch]
+        return page.outputs, page.groups[mark.group]
 
 
-def bind(outputs: Sequence[Output], batches: Sequence[Batch]) -> tuple[Book, list[Task[Bookmark]]]:
-    """Return the book, and a task for each batch."""
+def bind(
+    outputs: Sequence[Output], groups: Sequence[LaneGroup]
+) -> tuple[PagedPlan, list[Task[PageMark]]]:
+    """Return the pages, and a task for each group."""
     pages: list[Packed[Page]] = []
-    tasks: list[Task[Bookmark]] = []
-    for page in _pages(outputs, batches):
-        for index, batch in enumerate(page.batches):
-            tasks.append(Task(str(len(tasks)), batch.size, Bookmark(len(pages), index)))
+    tasks: list[Task[PageMark]] = []
+    for page in _pages(outputs, groups):
+        for index, group in enumerate(page.groups):
+            tasks.append(Task(str(len(tasks)), group.size, PageMark(len(pages), index)))
         pages.append(Packed(page))
-    return Book(pages), tasks
+    return PagedPlan(pages), tasks

@@ -1,7 +1,7 @@
 """Writes the CRCs of files that several tasks built, once all their stretches are known."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shardmill_workers import storage
@@ -11,6 +11,7 @@ from shardmill_workers.pipeline.plan import Advance, Staging
 from shardmill_workers.transfer.checksums import RangeCrc, whole_crc
 from shardmill_workers.transfer.outputs import Output
 from shardmill_workers.transfer.packing import Packed
+from shardmill_workers.transfer.uploads import Fill
 
 _PATCHES_AT_ONCE = 16
 
@@ -39,17 +40,29 @@ def seals_of(outputs: Sequence[Output], late_patches: Mapping[int, list[int]]) -
     return seals
 
 
+async def fill_seals(
+    seals: Packed[list[Seal]], written: list[list[int]], _advance: Advance
+) -> list[Fill]:
+    return [(seal.output, seal.offset, data) for seal, data in _filled(seals, written)]
+
+
 async def write_seals(
     shared: tuple[Packed[list[Seal]], Staging], written: list[list[int]], _advance: Advance
 ) -> None:
     seals, staging = shared
+
+    async def write(filled: tuple[Seal, bytes]) -> None:
+        seal, data = filled
+        async with storage.write_at(staging.path(seal.name), seal.offset) as writer:
+            await writer.write(data)
+
+    await map_bounded(write, _filled(seals, written), _PATCHES_AT_ONCE)
+
+
+def _filled(seals: Packed[list[Seal]], written: list[list[int]]) -> Iterator[tuple[Seal, bytes]]:
     stretches: defaultdict[tuple[int, int], list[RangeCrc]] = defaultdict(list)
     for number, segment, start, length, crc in written:
         stretches[number, segment].append((start, length, crc))
-
-    async def write(seal: Seal) -> None:
+    for seal in seals.unpacked():
         crcs = [whole_crc(stretches[seal.output, index], size) for index, size in seal.covered]
-        async with storage.write_at(staging.path(seal.name), seal.offset) as writer:
-            await writer.write(seal.patch.filled(crcs))
-
-    await map_bounded(write, seals.unpacked(), _PATCHES_AT_ONCE)
+        yield seal, seal.patch.filled(crcs)

@@ -32,9 +32,9 @@ class _Area(NamedTuple):
     stop: int
 
     @classmethod
-    def of(cls, comb: GatherRead) -> "_Area":
-        stop_stripe = -(-(comb.start + comb.length) // comb.piece)
-        return cls(comb.start // comb.piece, stop_stripe, comb.offset, comb.offset + comb.piece)
+    def of(cls, read: GatherRead) -> "_Area":
+        stop_stripe = -(-(read.start + read.length) // read.piece)
+        return cls(read.start // read.piece, stop_stripe, read.offset, read.offset + read.piece)
 
     @property
     def size(self) -> int:
@@ -49,12 +49,12 @@ class _Area(NamedTuple):
         )
 
 
-class CombTable:
-    """Combs that lie side by side in the same stripes: a row of it is read from each stripe."""
+class GatherTable:
+    """Reads that lie side by side in the same stripes: a row of it is read from each stripe."""
 
-    def __init__(self, combs: list[GatherRead], area: _Area) -> None:
-        self._combs, self._area = combs, area
-        rows = combs[0].stripes[area.first_stripe : area.stop_stripe]
+    def __init__(self, reads: list[GatherRead], area: _Area) -> None:
+        self._wanted, self._area = reads, area
+        rows = reads[0].stripes[area.first_stripe : area.stop_stripe]
         self._parts = [part for row in rows for part in row.parts(area.start, area.stop)]
         self.runs = [r for part in self._parts for r in reads_of(part) if isinstance(r, EntryRead)]
 
@@ -63,45 +63,45 @@ class CombTable:
 
         area, joined = self._area, b"".join(value_of(part, Notes()) for part in self._parts)
         table = np.frombuffer(joined, "uint8").reshape(-1, area.stop - area.start)
-        for comb in self._combs:
-            own = _Area.of(comb)
+        for read in self._wanted:
+            own = _Area.of(read)
             rows = slice(own.first_stripe - area.first_stripe, own.stop_stripe - area.first_stripe)
             whole = memoryview(
                 table[rows, own.start - area.start : own.stop - area.start].tobytes()
             )
-            comb.data = whole[comb.start % comb.piece :][: comb.length]
-            comb.crc = crc32(comb.data)
+            read.data = whole[read.start % read.piece :][: read.length]
+            read.crc = crc32(read.data)
 
 
-def _tables_over_one_source(combs: list[GatherRead]) -> Iterator[CombTable]:
+def _tables_over_one_source(reads: list[GatherRead]) -> Iterator[GatherTable]:
     """A table grows only while much of it is wanted, which bounds both reads and memory."""
-    members, area, wanted = list[GatherRead](), _Area.of(combs[0]), 0
-    for comb in combs:
-        own = _Area.of(comb)
+    members, area, wanted = list[GatherRead](), _Area.of(reads[0]), 0
+    for read in reads:
+        own = _Area.of(read)
         if (grown := area.around(own)).size > _MOST_READ_PER_WANTED * (wanted + own.size):
-            yield CombTable(members, area)
+            yield GatherTable(members, area)
             members, grown, wanted = [], own, 0
-        members.append(comb)
+        members.append(read)
         area, wanted = grown, wanted + own.size
-    yield CombTable(members, area)
+    yield GatherTable(members, area)
 
 
-def comb_tables(combs: Iterable[GatherRead]) -> list[CombTable]:
+def gather_tables(reads: Iterable[GatherRead]) -> list[GatherTable]:
     by_source: defaultdict[int, list[GatherRead]] = defaultdict(list)
-    for comb in sorted(combs, key=attrgetter("offset")):
-        by_source[id(comb.stripes)].append(comb)
+    for read in sorted(reads, key=attrgetter("offset")):
+        by_source[id(read.stripes)].append(read)
     return [table for alike in by_source.values() for table in _tables_over_one_source(alike)]
 
 
-class BandTable:
-    """Neighbouring rows of one band: a stretch of each content is read for all of them."""
+class ScatterTable:
+    """Neighbouring rows of one group: a stretch of each content is read for all of them."""
 
     def __init__(self, rows: list[ScatterRead]) -> None:
-        self._rows, band, first = rows, rows[0].band, rows[0].index
+        self._rows, group, first = rows, rows[0].band, rows[0].index
         self._height = height = rows[-1].index + 1 - first
         self._columns = [
             list(Slice(content, first * piece, height * piece).parts(0, height * piece))
-            for content, piece in zip(band.contents, band.pieces, strict=True)
+            for content, piece in zip(group.contents, group.pieces, strict=True)
         ]
         self.reads = [read for parts in self._columns for part in parts for read in reads_of(part)]
 
@@ -118,7 +118,7 @@ class BandTable:
             row.crc = crc32(row.data)
 
 
-def band_tables(rows: Iterable[ScatterRead]) -> list[BandTable]:
+def scatter_tables(rows: Iterable[ScatterRead]) -> list[ScatterTable]:
     groups: list[list[ScatterRead]] = []
     for row in sorted(rows, key=lambda row: (id(row.band), row.index)):
         last = groups[-1][-1] if groups else None
@@ -126,4 +126,4 @@ def band_tables(rows: Iterable[ScatterRead]) -> list[BandTable]:
             groups[-1].append(row)
         else:
             groups.append([row])
-    return [BandTable(group) for group in groups]
+    return [ScatterTable(group) for group in groups]

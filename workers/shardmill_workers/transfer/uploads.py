@@ -1,0 +1,175 @@
+"""Objects whose parts several tasks upload.
+
+A part that holds a late patch cannot be sent when its lane reaches it, so it waits as a scratch
+object. That costs one more write and read of it; making it again could take a read for each rank.
+"""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shardmill_workers import storage
+from shardmill_workers.concurrency import cancel_and_wait, map_bounded
+from shardmill_workers.pipeline.plan import Advance, Phase, Run, Staging, Task
+from shardmill_workers.storage import Buffer, Writer
+from shardmill_workers.storage.base import Upload, UploadLostError, part_bytes_for
+from shardmill_workers.storage.guard import guarded, permit
+
+_BEGUN_AT_ONCE = 32
+
+Tag = list[Any]
+"""An output's number, a part's index, and what the store has called that part."""
+Fill = tuple[int, int, bytes]
+"""An output's number, an offset in it, and the bytes that belong there."""
+
+
+class SharedFile(NamedTuple):
+    """An output that several tasks write."""
+
+    name: str
+    size: int
+    late: Sequence[tuple[int, int]] = ()
+    """The offset and size of each late patch."""
+
+    def parts_of(self, offset: int, size: int) -> range:
+        part = part_bytes_for(self.size)
+        return range(offset // part, -(-(offset + size) // part))
+
+
+class Target(NamedTuple):
+    """A shared file whose upload has begun."""
+
+    output: int
+    file: SharedFile
+    upload: Upload
+    waiting: str
+    """The folder of its scratch objects."""
+
+    async def send(self, index: int, data: Buffer) -> Tag:
+        await permit(self.upload.location)
+        multipart = storage.blob_store(self.upload.location).multipart
+        return [self.output, index, await multipart.put_part(self.upload, index + 1, data)]
+
+
+class PartWriter(Writer):
+    """Writes a lane of whole parts. It copies them together, so it keeps no read alive."""
+
+    def __init__(self, target: Target, start: int, tags: list[Tag], held_bytes: int) -> None:
+        self._target, self._tags, self._size = target, tags, part_bytes_for(target.file.size)
+        self._index, self._filled, self._part = start // self._size, 0, bytearray()
+        self._late = {index for patch in target.file.late for index in target.file.parts_of(*patch)}
+        self._most_sending = max(1, held_bytes // self._size)
+        self._sending: deque[asyncio.Future[None]] = deque()
+
+    async def write(self, *buffers: Buffer) -> None:
+        for buffer in filter(len, buffers):
+            rest = memoryview(buffer).cast("B")
+            while rest:
+                if not self._filled:
+                    await self._wait(self._most_sending - 1)
+                    left = self._target.file.size - self._index * self._size
+                    self._part = bytearray(min(self._size, left))
+                taken = min(len(rest), len(self._part) - self._filled)
+                self._part[self._filled : self._filled + taken] = rest[:taken]
+                self._filled, rest = self._filled + taken, rest[taken:]
+                if self._filled == len(self._part):
+                    self._sending.append(asyncio.ensure_future(self._send(self._index, self._part)))
+                    self._index, self._filled, self._part = self._index + 1, 0, bytearray()
+
+    async def _send(self, index: int, part: bytearray) -> None:
+        if index in self._late:
+            await storage.write_file(f"{self._target.waiting}/{index}", part)
+        else:
+            self._tags.append(await self._target.send(index, part))
+
+    async def _wait(self, most: int) -> None:
+        while len(self._sending) > most:
+            await self._sending[0]
+            self._sending.popleft()
+
+    async def finish(self) -> None:
+        assert not self._filled, "a lane ends where a part does"
+        await self._wait(0)
+
+    async def abort(self) -> None:
+        """The upload stays open: other tasks share it, and the job ends it if it fails."""
+        await cancel_and_wait(self._sending)
+
+
+async def begin_uploads(
+    run: Run, files: Mapping[int, SharedFile], suffix: str
+) -> dict[int, Target]:
+    """A job that resumes finds the same uploads in its journal."""
+    staging, tasks = run.staging, [Task("begin", 1, [file.name for file in files.values()])]
+    (begun,) = await run.phase(Phase(f"begin uploads{suffix}", "tasks", _begin, staging, tasks))
+    return {
+        number: Target(number, file, Upload(*upload), staging.scratch(f"parts/{number}"))
+        for (number, file), upload in zip(files.items(), begun, strict=True)
+    }
+
+
+async def _begin(staging: Staging, names: list[str], _advance: Advance) -> list[list[str]]:
+    async def begin(name: str) -> list[str]:
+        await permit(location := staging.path(name))
+        return list(await storage.blob_store(location).multipart.begin(location))
+
+    return await map_bounded(begin, names, _BEGUN_AT_ONCE)
+
+
+async def finish_uploads(
+    run: Run, targets: Mapping[int, Target], tags: list[Tag], fills: Iterable[Fill], suffix: str
+) -> None:
+    waiting: defaultdict[tuple[int, int], list[Fill]] = defaultdict(list)
+    for number, offset, data in fills:
+        for index in targets[number].file.parts_of(offset, len(data)):
+            waiting[number, index].append((number, offset, data))
+    if waiting:
+        late = [Task(f"{n} {i}", 1, (n, i, own)) for (n, i), own in waiting.items()]
+        tags = tags + await run.phase(Phase(f"seal parts{suffix}", "tasks", _seal, targets, late))
+    in_order: defaultdict[int, list[str]] = defaultdict(list)
+    for number, _, tag in sorted(tags):
+        in_order[number].append(tag)
+    # A finished upload takes no more parts, so a job that resumes must not have to send any.
+    await run.save_progress()
+    tasks = [Task(str(number), 1, (number, in_order[number])) for number in targets]
+    await run.phase(Phase(f"finish uploads{suffix}", "tasks", _complete, targets, tasks))
+
+
+async def _seal(
+    targets: Mapping[int, Target], task: tuple[int, int, list[Fill]], _advance: Advance
+) -> Tag:
+    number, index, fills = task
+    target = targets[number]
+    if (file := await storage.stat(location := f"{target.waiting}/{index}")) is None:
+        raise UploadLostError(f"{location} was removed while the job ran; run it again")
+    part, start = bytearray(await storage.read(file)), index * part_bytes_for(target.file.size)
+    for _, offset, data in fills:
+        first, last = max(offset, start), min(offset + len(data), start + len(part))
+        part[first - start : last - start] = data[first - offset : last - offset]
+    return await target.send(index, part)
+
+
+class _Completion(Writer):
+    """Lets the job's guard permit and record the object, as it does any other."""
+
+    def __init__(self, upload: Upload, tags: list[str]) -> None:
+        self._upload, self._tags = upload, tags
+
+    async def write(self, *buffers: Buffer) -> None:
+        raise NotImplementedError
+
+    async def finish(self) -> None:
+        await storage.blob_store(self._upload.location).multipart.complete(self._upload, self._tags)
+
+    async def abort(self) -> None:
+        pass
+
+
+async def _complete(
+    targets: Mapping[int, Target], task: tuple[int, list[str]], _advance: Advance
+) -> None:
+    number, tags = task
+    _, file, upload, _ = targets[number]
+    assert len(tags) == len(file.parts_of(0, file.size))
+    await guarded(_Completion(upload, tags), upload.location, file.size).finish()
