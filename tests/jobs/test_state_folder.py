@@ -77,3 +77,5 @@ def test_without_locks_a_second_daemon_is_still_refused(tmp_path, monkeypatch):
         assert journal_mode(file) == "delete"
         with pytest.raises(ShardmillError, match="another daemon"):
             state_folder.hold_state_folder(str(tmp_path)).__enter__()
+    with state_folder.hold_state_folder(str(tmp_path)) as file:  # once the first has ended
+        assert not file.has_locks

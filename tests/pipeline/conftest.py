@@ -22,3 +22,10 @@ def place(request, tmp_path_factory):
     if request.param == "local":
         return str(tmp_path_factory.mktemp("store"))
     return request.getfixturevalue("s3_url")
+
+
+@pytest.fixture(params=["local", "s3", "azure", "gcs"])
+def any_store(request, tmp_path_factory):
+    if request.param == "local":
+        return str(tmp_path_factory.mktemp("store"))
+    return request.getfixturevalue(f"{request.param}_url")

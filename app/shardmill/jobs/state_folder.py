@@ -1,24 +1,27 @@
 """The folder that holds a daemon's SQLite database, which only one daemon may use."""
 
+import asyncio
 import errno
 import fcntl
 import os
 import threading
-import time
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from shardmill_workers import storage
 from shardmill_workers.errors import ShardmillError, UsageError
 from shardmill_workers.pipeline.areas import is_area_name
+from shardmill_workers.pipeline.lease import Lease, TakenError, beat_of
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.mounts import mounts
 from shardmill_workers.storage.os_errors import explained
 
 # WAL needs shared memory that network file systems lack, so it is used only on known local ones.
 _LOCAL_FILE_SYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay"}
-_PULSE_SECONDS = 0.5
 _LOCK, _DATABASE = "daemon.lock", "jobs.sqlite3"
 
 
@@ -72,41 +75,33 @@ def hold_state_folder(folder: str) -> Iterator[SqliteFile]:
     with explained("write", folder):
         _make_private(folder)
         handle = lock.open("a")
-    with handle:
+    with handle, ExitStack() as held:
+        has_locks = True
         try:
             fcntl.lockf(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            has_locks = True
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise _in_use(folder) from None
             has_locks = False
-        if has_locks:
-            yield SqliteFile(database, wal=is_local, has_locks=True)
-        else:
-            with _pulsing(lock):
-                yield SqliteFile(database, wal=False, has_locks=False)
+            _take_lease(folder, held)
+        yield SqliteFile(database, is_local and has_locks, has_locks)
 
 
-@contextmanager
-def _pulsing(lock: Path) -> Iterator[None]:
-    """Stands in for a lock on a mount without any: a live daemon keeps changing the file."""
-    mine = os.urandom(8).hex()
-    lock.write_text(mine)
-    time.sleep(6 * _PULSE_SECONDS)
-    if lock.read_text() != mine:
-        raise _in_use(str(lock.parent))
-    stopped = threading.Event()
-
-    def pulse() -> None:
-        while not stopped.wait(_PULSE_SECONDS):
-            with suppress(OSError):
-                lock.write_text(os.urandom(8).hex())
-
-    threading.Thread(target=pulse, daemon=True).start()
+def _take_lease(folder: str, held: ExitStack) -> None:
+    """On a mount without locks, hold the folder as a job holds its destination."""
+    token = uuid.uuid4().hex
+    lease = Lease(area := os.path.join(folder, "daemon.lease"), folder, None, token, 1, token)
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    run = partial(asyncio.run_coroutine_threadsafe, loop=loop)
+    held.callback(lambda: run(lease.release()).result())
+    make_area = partial(asyncio.to_thread, os.makedirs, area, 0o700, exist_ok=True)
     try:
-        yield
-    finally:
-        stopped.set()
+        run(lease.acquire(make_area, partial(storage.walk, area))).result()
+    except TakenError:
+        raise _in_use(folder) from None
+    held.callback(Path(beat_of(lease.location)).unlink, missing_ok=True)
+    held.callback(run(lease.keep_alive()).cancel)
 
 
 def _in_use(folder: str) -> ShardmillError:

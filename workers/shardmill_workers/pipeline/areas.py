@@ -1,16 +1,17 @@
-"""Work areas: the hidden folders that hold a job's claim, journal and unfinished output."""
+"""Work areas: the hidden folders that hold a job's lease, journal and unfinished output."""
 
 import asyncio
 import hashlib
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from shardmill_workers import storage
-from shardmill_workers.concurrency import uninterrupted
+from shardmill_workers.concurrency import map_bounded, uninterrupted
+from shardmill_workers.errors import StorageError
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.os_errors import explained
 
@@ -38,9 +39,10 @@ def beside(folder: str) -> str:
     return locations.join(locations.parent(folder), f".{name}{NAME}")
 
 
-def of_whole(folder: str) -> list[str]:
-    """Where a job that writes all of a folder may have its area."""
-    return [inside(folder)] if locations.is_url(folder) else [inside(folder), beside(folder)]
+def around(folder: str) -> list[str]:
+    """Where a job that writes all of this folder, or of one above it, may have its area."""
+    own = [inside(folder)] if locations.is_url(folder) else [inside(folder), beside(folder)]
+    return own + (around(parent) if (parent := locations.parent(folder)) != folder else [])
 
 
 def is_inside_name(name: str) -> bool:
@@ -59,6 +61,31 @@ def is_owned(name: str, owns: Sequence[str] | None) -> bool:
     """Whether a name, relative to a destination, is or lies in an entry that its job owns."""
     entry = name.partition("/")[0]
     return not is_inside_name(entry) and (owns is None or matches(entry, owns))
+
+
+def overlaps(
+    area: str, its_names: Sequence[str] | None, folder: str, owns: Sequence[str] | None
+) -> bool:
+    """Whether the job of an area near a folder may write what another job owns there.
+
+    Judged by where the area lies: another host may know a folder by another path.
+    """
+    if locations.parent(area) != folder or not is_inside_name(locations.name(area)):
+        is_below = locations.is_within(area, folder)
+        return not is_below or is_owned(locations.relative(area, folder), owns)
+    if its_names is None or owns is None:
+        return True
+    pairs = ((its_names, owns), (owns, its_names))
+    return any(name in other or matches(name, other) for own, other in pairs for name in own)
+
+
+async def files_in(others: Iterable[str]) -> list[storage.FileInfo]:
+    async def files_of(area: str) -> list[storage.FileInfo]:
+        with suppress(StorageError):  # above the roots, or closed to this user
+            return (await storage.list_folder(area)).files
+        return []
+
+    return [file for files in await map_bounded(files_of, others, 16) for file in files]
 
 
 async def in_folder(folder: str) -> list[str]:

@@ -16,8 +16,8 @@ from shardmill_workers import storage
 from shardmill_workers.concurrency import cancel_and_wait, map_bounded
 from shardmill_workers.errors import StorageError
 from shardmill_workers.pipeline import documents
-from shardmill_workers.pipeline.claim import Claim, TakenOverError
-from shardmill_workers.pipeline.fence import Written
+from shardmill_workers.pipeline.lease import Lease, TakenOverError
+from shardmill_workers.pipeline.written import Written
 from shardmill_workers.storage import locations
 
 _SHORTEST_PAUSE_SECONDS = 0.1
@@ -56,10 +56,10 @@ async def read_entries(files: Iterable[storage.FileInfo]) -> list[Entry]:
 
 class Journal:
     def __init__(
-        self, folder: str, claim: Claim, sync_disk: Callable[[], Awaitable[None]] | None
+        self, folder: str, lease: Lease, sync_disk: Callable[[], Awaitable[None]] | None
     ) -> None:
         """`sync_disk` makes the tasks' files durable, if the tasks do not."""
-        self._folder, self._claim, self._sync_disk = folder, claim, sync_disk
+        self._folder, self._lease, self._sync_disk = folder, lease, sync_disk
         self._shortest_pause = _SHORTEST_PAUSE_SECONDS
         self._earlier: dict[tuple[str, str, str], Entry] = {}
         self._failed_sync: StorageError | None = None
@@ -114,7 +114,7 @@ class Journal:
             del self._waiting[:count]
 
     async def _write(self, entries: list[Entry]) -> None:
-        await self._claim.verify()
+        await self._lease.verify()
         segment = locations.join(self._folder, f"{uuid.uuid4().hex}.json")
         await documents.write(segment, {"tasks": [entry._asdict() for entry in entries]})
 

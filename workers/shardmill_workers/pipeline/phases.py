@@ -5,7 +5,7 @@ import pickle
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,19 +14,19 @@ from shardmill_workers.engines.base import Call, Engine, SharedData, WorkerLostE
 from shardmill_workers.errors import PassingStorageError, ShardmillError
 from shardmill_workers.pipeline.commit import Publication
 from shardmill_workers.pipeline.control import JobControl
-from shardmill_workers.pipeline.fence import Fence, FenceGuard, Written, note_written
 from shardmill_workers.pipeline.journal import Entry
 from shardmill_workers.pipeline.plan import Advance, Payload, Phase, Result, Shared, Staging, Task
+from shardmill_workers.pipeline.written import TaskGuard, Written, note_written
 from shardmill_workers.storage.guard import guarding_writes
 
 MOST_ATTEMPTS = 3
 
 
 async def _fenced(
-    phase: tuple[Fence | None, Any, Any], payload: object, advance: Advance
+    phase: tuple[Callable[[], TaskGuard] | None, Any, Any], payload: object, advance: Advance
 ) -> tuple[object, Written]:
-    fence, work, shared = phase
-    guard = FenceGuard(fence) if fence else None
+    new_guard, work, shared = phase
+    guard = new_guard() if new_guard else None
     with guarding_writes(guard):
         return await work(shared, payload, advance), guard.written if guard else {}
 
@@ -45,10 +45,10 @@ class PhaseRunner:
         self.written: Written = {}
         self.task_count = self.skipped_count = 0
 
-    def attach(self, publication: Publication) -> FenceGuard:
+    def attach(self, publication: Publication) -> TaskGuard:
         """Return the guard for what the plan writes itself."""
         self._publication = publication
-        guard = FenceGuard(publication.fence)
+        guard = publication.new_guard()
         guard.written = self.written
         return guard
 
@@ -102,7 +102,7 @@ class PhaseRunner:
         total = sum(task.size for task in phase.tasks)
         progress.begin(phase.name, phase.unit, total, total - sum(task.size for task in waiting))
         progress.advance(0, counted)
-        fenced = (publication.fence if publication else None, phase.work, phase.shared)
+        fenced = (publication.new_guard if publication else None, phase.work, phase.shared)
         with self.timed(phase.name):
             shared = SharedData(uuid.uuid4().hex, pickle.dumps((_fenced, fenced)))
             try:

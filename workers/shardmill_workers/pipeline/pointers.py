@@ -33,7 +33,7 @@ async def text_of(location: str) -> str:
     return _as_text(bytes(await storage.read(file, 0, min(file.size, _MOST_BYTES)))) if file else ""
 
 
-def _replace(pointer: Pointer, stage: str) -> None:
+def _replace_file(pointer: Pointer, stage: str) -> None:
     def is_unchanged() -> bool:
         with suppress(FileNotFoundError), open(path, "rb") as file:
             return _as_text(file.read(_MOST_BYTES)) == pointer.expected
@@ -49,6 +49,17 @@ def _replace(pointer: Pointer, stage: str) -> None:
             is_wanted=lambda: pointer.expected is None or is_unchanged(),
         )
         sync(folder)
+
+
+async def _write(pointer: Pointer, stage: str) -> bool:
+    """False if it was left alone."""
+    location, text, expected = pointer
+    if not locations.is_url(location):
+        await asyncio.to_thread(_replace_file, pointer, stage)
+    elif expected is None or await text_of(location) in ("", expected):
+        await storage.blob_store(location).put(location, [os.fsencode(text)])
+        return True  # without two more requests to read it back
+    return expected is None or not await _points_elsewhere(pointer)
 
 
 async def remove_temporaries(pointers: Sequence[Pointer], stage: str) -> None:
@@ -80,16 +91,12 @@ async def write_pointers(
 ) -> None:
     """A pointer that cannot be made is a warning; one left naming another output is an error."""
     for pointer in pointers:
-        location, text, expected = pointer
+        location, text, _ = pointer
         try:
-            if not locations.is_url(location):
-                await asyncio.to_thread(_replace, pointer, stage)
-            elif expected is None or await text_of(location) in ("", expected):
-                await storage.blob_store(location).put(location, [os.fsencode(text)])
+            if not await _write(pointer, stage):
+                warn(f"{location} changed while the job ran, so it was left alone")
         except StorageError as error:
             advice = f"the output is whole, but {location} must be given the text {text!r}"
             if await _points_elsewhere(pointer):
                 raise StorageError(f"{error}; {advice}") from error
             warn(f"{error}; {advice}")
-        if expected is not None and await _points_elsewhere(pointer):
-            warn(f"{location} changed while the job ran, so it was left alone")

@@ -12,9 +12,9 @@ from shardmill_workers import storage
 from shardmill_workers.concurrency import cancel_and_wait, uninterrupted
 from shardmill_workers.engines.base import Engine
 from shardmill_workers.errors import ShardmillError
-from shardmill_workers.pipeline.claim import TakenError, TakenOverError
-from shardmill_workers.pipeline.commit import Owner, Publication, claimed, find_areas, unclaimed
+from shardmill_workers.pipeline.commit import Publication, claimed, find_areas, unclaimed
 from shardmill_workers.pipeline.control import JobControl, JobResult
+from shardmill_workers.pipeline.lease import TakenError, TakenOverError
 from shardmill_workers.pipeline.phases import PhaseRunner
 from shardmill_workers.pipeline.plan import Advance, Destination, Phase, Plan, Task
 from shardmill_workers.pipeline.request import JobRequest
@@ -59,7 +59,6 @@ class _JobRun:
     ) -> None:
         self._request, self._engine, self._control = request, engine, control
         self._traffic = traffic
-        self._owner = Owner(control.id, control.attempt, control.warn)
         self._phases = PhaseRunner(engine, control, traffic)
         self._started = time.monotonic()
         self.committed: JobResult | None = None
@@ -73,7 +72,7 @@ class _JobRun:
                 return result
             while (plan := await self._plan_on_settled_ground()).destination is not None:
                 await self._require_owner()
-                async with claimed(plan.destination, self._owner) as publication:
+                async with claimed(plan.destination, self._control) as publication:
                     is_own = publication.has_plan_or_job(plan.fingerprint)
                     if is_own or not await self._to_the_end(publication.finish_other_commit()):
                         return await self._produce(plan, publication)
@@ -108,7 +107,7 @@ class _JobRun:
             output = self._request.output_location()
             with suppress(ShardmillError):
                 for destination, area in await find_areas(output, None) if output else ():
-                    async with claimed(destination, self._owner, area) as publication:
+                    async with claimed(destination, self._control, area) as publication:
                         if await self._to_the_end(publication.finish_other_commit()):
                             is_settled = True
                         elif not publication.belongs_to_job():
@@ -124,7 +123,7 @@ class _JobRun:
         writes: list[str] = []
         removes: list[str] = []
         if (destination := plan.destination) is not None:
-            doomed = await (await unclaimed(destination, self._owner)).preview(plan.fingerprint)
+            doomed = await (await unclaimed(destination, self._control)).preview(plan.fingerprint)
             writes = [locations.join(destination.folder, name) for name in destination.writes]
             writes += [pointer.location for pointer in destination.pointers]
             removes = [locations.join(destination.folder, name) for name in sorted(doomed)]
@@ -132,7 +131,7 @@ class _JobRun:
 
     async def _produce(self, plan: Plan, publication: Publication) -> JobResult:
         try:
-            # Asked again: a successor may have come and gone just before the claim was made.
+            # Asked again: a successor may have come and gone just before the lease was taken.
             await self._require_owner()
             if result := await self._roll_forward(publication, plan.fingerprint):
                 return result
@@ -216,7 +215,7 @@ class _JobRun:
         """Before planning, which could now fail, or find that there is nothing to do."""
         for destination, area in await self._leftovers():
             if destination.owns != ():
-                async with claimed(destination, self._owner, area) as publication:
+                async with claimed(destination, self._control, area) as publication:
                     if result := await self._roll_forward(publication, ""):
                         return result
         return None
@@ -224,7 +223,7 @@ class _JobRun:
     async def discard_leftovers(self) -> None:
         for destination, area in await self._leftovers():
             with suppress(TakenError, TakenOverError):
-                async with claimed(destination, self._owner, area) as publication:
+                async with claimed(destination, self._control, area) as publication:
                     if publication.belongs_to_job():
                         await publication.discard()
 

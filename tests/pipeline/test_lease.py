@@ -1,14 +1,15 @@
 """One job at a time writes a destination, and one that has lost it can do no harm."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import pytest
 
 from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.errors import ShardmillError
-from shardmill_workers.pipeline import claim, fence
-from shardmill_workers.pipeline.claim import TakenError, TakenOverError
+from shardmill_workers.pipeline import lease, written
+from shardmill_workers.pipeline.lease import TakenError, TakenOverError
 from shardmill_workers.pipeline.runner import JobControl, discard_job
 from tests.pipeline.trees import NEW, OLD, OWNS, assert_holds, below
 from tests.support.files import read_tree, write_tree
@@ -68,7 +69,7 @@ async def test_of_jobs_that_start_together_one_wins(place, tmp_path):
 async def test_a_displaced_attempt_cannot_touch_its_successors_output(
     store_url, source, script, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(fence, "TRUST_SECONDS", 0)
+    monkeypatch.setattr(written, "TRUST_SECONDS", 0)
     write_tree(tmp_path / "changed", OLD)
     request = Copy(source=source, destination=f"{store_url}/out", overwrite=True)
     stale = await held(request, script, JobControl("job"))
@@ -111,13 +112,39 @@ async def test_a_job_whose_lease_is_lost_does_not_commit(place, source, script, 
 
 @pytest.fixture
 def from_another_machine(monkeypatch):
-    monkeypatch.setattr(claim, "_machine", lambda: None)
-    monkeypatch.setattr(claim, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(lease, "_machine", lambda: None)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.1)
+
+
+def lease_of_a_killed_job(folder):
+    """As the first release wrote it."""
+    holder = {"version": 1, "token": "0" * 32, "job": "killed", "attempt": 1, "folder": folder}
+    holder |= {"owns": None, "host": "here", "machine": lease._machine(), "user": 0}
+    return json.dumps(holder | {"pid": 1, "started": "before pid 1 did"}).encode()
+
+
+@pytest.mark.parametrize("race", ["fresh", "after a kill", "nested", "between machines"])
+@in_loop
+async def test_of_racing_takers_one_holds_the_lease(request, any_store, source, script, race):
+    folders = ["x", "x/y", "x/y/z", "x"] if race == "nested" else ["x"] * 4
+    if race == "after a kill":
+        killed = lease_of_a_killed_job(f"{any_store}/x")
+        write_tree(any_store, {f"x/.shardmill-work/claim-{'0' * 32}.json": killed})
+    if race == "between machines":
+        request.getfixturevalue("from_another_machine")
+    script.order("hold", "a.bin")
+    copy = Copy(source=source, destination="", overwrite=True, script=script)
+    jobs = [start(replace(copy, destination=f"{any_store}/{to}"), ENGINE) for to in folders]
+    await until(lambda: sum(job.done() for job in jobs) >= 3 or len(script.started()) > 1)
+    script.release()
+    endings = await asyncio.gather(*jobs, return_exceptions=True)
+    (won,) = [to for to, end in zip(folders, endings, strict=True) if type(end) is not TakenError]
+    assert_holds(any_store, below(won, NEW))
 
 
 @pytest.mark.usefixtures("from_another_machine")
 @in_loop
-async def test_a_live_job_on_another_machine_keeps_its_claim(place, source, script):
+async def test_a_live_job_on_another_machine_keeps_its_lease(place, source, script):
     request = Copy(source=source, destination=place)
     job = await held(request, script)
     with pytest.raises(TakenError):
@@ -128,9 +155,8 @@ async def test_a_live_job_on_another_machine_keeps_its_claim(place, source, scri
 @pytest.mark.usefixtures("from_another_machine")
 @in_loop
 async def test_a_silent_one_is_waited_out(place, source, script, monkeypatch):
-    monkeypatch.setattr(claim, "LEASE_SECONDS", 1.0)
-    monkeypatch.setattr(claim.Claim, "keep_alive", lambda _: None)
-    monkeypatch.setattr(claim, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(lease.Lease, "keep_alive", lambda _: asyncio.sleep(0))
     request = Copy(source=source, destination=place)
     silent = await held(request, script)
     await start(request, ENGINE)

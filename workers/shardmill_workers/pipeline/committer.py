@@ -5,41 +5,42 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from shardmill_workers.errors import ShardmillError, StorageError
-from shardmill_workers.pipeline.claim import Claim
 from shardmill_workers.pipeline.documents import Document
-from shardmill_workers.pipeline.fence import Written
+from shardmill_workers.pipeline.lease import Lease
 from shardmill_workers.pipeline.plan import Destination, Staging
+from shardmill_workers.pipeline.written import Written
+from shardmill_workers.storage import FileInfo
 
 RECORD = "record.json"
 """Present from the moment that a commit begins. It holds the job's result."""
 
 
-class Site(ABC):
+class Committer(ABC):
     """A `stage` is the folder, in the work area, of one plan's unfinished output."""
 
     in_the_way: Sequence[str] = ()
     """What `survey` found that the commit will remove or replace."""
+    is_area_new = False
+    """Whether `area_files` found for certain that the area holds only the lease."""
 
-    def __init__(
-        self, destination: Destination, area: str, claim: Claim, warn: Callable[[str], None]
-    ) -> None:
-        self.destination, self.area, self.claim, self.warn = destination, area, claim, warn
-        self.folder = destination.folder
+    def __init__(self, destination: Destination, lease: Lease, warn: Callable[[str], None]) -> None:
+        self.destination, self.lease, self.warn = destination, lease, warn
+        self.folder, self.area = lease.folder, lease.area
+
+    async def make_area(self) -> None:  # noqa: B027 - a blob store has no folders
+        pass
 
     @abstractmethod
-    async def make_area(self) -> None: ...
-
-    @abstractmethod
-    async def areas_within(self) -> list[str]:
-        """The work areas of jobs that write into this job's folder or its part of it."""
+    async def area_files(self) -> list[FileInfo]:
+        """Of its own work area, and of those of jobs in, inside or around this job's folder."""
 
     @abstractmethod
     async def seize(self, state: Document | None) -> Document | None:
         """Take an earlier owner's means to commit away, and return its record if it had begun."""
 
-    @abstractmethod
     async def may_resume(self, state: Document) -> bool:
         """Whether the destination is still as the job of this state left it."""
+        return True
 
     @abstractmethod
     async def survey(self, resumed: Document | None) -> Document:
@@ -61,7 +62,8 @@ class Site(ABC):
         """Of the files that tasks may have written, keyed as `Written` is."""
 
     @abstractmethod
-    async def commit(self, stage: str, written: Written, record: Document) -> None: ...
+    async def commit(self, stage: str, written: Written, record: Document) -> None:
+        """Verify the lease and what was written, and move the output into place."""
 
     @abstractmethod
     async def finish_commit(self, stage: str, record: Document) -> bool:
@@ -71,11 +73,10 @@ class Site(ABC):
     async def withdraw(self, state: Document) -> None:
         """Undo all that was done short of a complete commit; complete one that cannot be undone."""
 
-    async def abort_uploads(self) -> None:  # noqa: B027 - most sites have none
+    async def abort_uploads(self) -> None:  # noqa: B027 - most stores have none
         """End the uploads that dead workers and lost answers have left open."""
 
-    @abstractmethod
-    async def leave(self) -> None:
+    async def leave(self) -> None:  # noqa: B027
         """Remove the folders that this job made, where they are empty."""
 
     def in_use(self, name: str) -> ShardmillError:

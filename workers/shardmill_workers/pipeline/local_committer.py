@@ -12,11 +12,11 @@ from shardmill_workers import storage
 from shardmill_workers.concurrency import uninterrupted
 from shardmill_workers.errors import StorageError
 from shardmill_workers.pipeline import areas, documents, local_places
+from shardmill_workers.pipeline.committer import RECORD, Committer, marker_rank
 from shardmill_workers.pipeline.documents import Document
-from shardmill_workers.pipeline.fence import Written
 from shardmill_workers.pipeline.plan import Staging
 from shardmill_workers.pipeline.renames import Renames, stamp, sync
-from shardmill_workers.pipeline.site import RECORD, Site, marker_rank
+from shardmill_workers.pipeline.written import Written
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.disks import Disk
@@ -38,14 +38,14 @@ def _tree(top: str) -> Iterator[tuple[str, list[str]]]:
     return ((folder, files) for folder, _, files in os.walk(top, onerror=fail))
 
 
-class LocalSite(Site):
+class LocalCommitter(Committer):
     _made: Sequence[str] = ()
     _record: Document | None = None
     _disk: Disk | None = None
 
     @property
     def _desk(self) -> str:
-        return os.path.join(self.area, f"commit-{self.claim.token}")
+        return os.path.join(self.area, f"commit-{self.lease.token}")
 
     async def _blocking(self, work: Callable[[], T]) -> T:
         with explained("write", self.folder):
@@ -59,9 +59,9 @@ class LocalSite(Site):
 
         await self._blocking(make)
 
-    async def areas_within(self) -> list[str]:
-        def search() -> list[str]:
-            found = []
+    async def area_files(self) -> list[storage.FileInfo]:
+        def search() -> set[str]:
+            found = list(filter(os.path.isdir, areas.around(self.folder)))
             for top, folders, _ in os.walk(self.folder):
                 found += [os.path.join(top, name) for name in folders if areas.is_area_name(name)]
                 folders[:] = [
@@ -71,9 +71,10 @@ class LocalSite(Site):
                     and not areas.is_area_name(name)
                     and (top != self.folder or areas.is_owned(name, self.destination.owns))
                 ]
-            return found
+            return set(found) - {self.area}
 
-        return await asyncio.to_thread(search)
+        others = await areas.files_in(await asyncio.to_thread(search))
+        return others + (await storage.list_folder(self.area)).files
 
     async def seize(self, state: Document | None) -> Document | None:
         await self._blocking(lambda: self._take_desk(state))
@@ -112,9 +113,6 @@ class LocalSite(Site):
         if found and not self.destination.overwrite:
             raise self.in_use(found[0])
         return self._markers_last(found)[::-1]
-
-    async def may_resume(self, state: Document) -> bool:
-        return True
 
     async def survey(self, resumed: Document | None) -> Document:
         names = self.destination.writes, self.destination.replaces
@@ -174,6 +172,7 @@ class LocalSite(Site):
             for folder in (self._desk, *map(os.path.dirname, self._made)):
                 sync(folder)
 
+        await self.lease.verify()
         await self._blocking(begin)
         assert self._record is not None
         if not await self.finish_commit(stage, self._record):

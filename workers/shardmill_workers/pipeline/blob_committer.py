@@ -13,11 +13,11 @@ from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.errors import StorageError
 from shardmill_workers.pipeline import areas, documents, journal
-from shardmill_workers.pipeline.claim import LEASE_SECONDS
+from shardmill_workers.pipeline.committer import RECORD, Committer, marker_rank
 from shardmill_workers.pipeline.documents import Document
-from shardmill_workers.pipeline.fence import Written
+from shardmill_workers.pipeline.lease import LEASE_SECONDS
 from shardmill_workers.pipeline.plan import Staging
-from shardmill_workers.pipeline.site import RECORD, Site, marker_rank
+from shardmill_workers.pipeline.written import Written
 from shardmill_workers.storage import FileInfo, locations
 
 _COPIES_AT_ONCE = 16
@@ -28,11 +28,11 @@ def _cannot_be_undone(record: Document) -> bool:
     return "copies" in record or "replaced" in record
 
 
-class BlobSite(Site):
+class BlobCommitter(Committer):
     """The record's "markers" give their sizes. Its "copies" and "stale" are what must be copied
     and removed before them; once that is done, the record is written again without."""
 
-    _is_staged = False
+    _is_staged = _is_a_file = False
     _old: set[str]
     _listed: dict[str, FileInfo] | None = None
     _record: Document | None = None
@@ -44,7 +44,7 @@ class BlobSite(Site):
     def _is_marker(self, name: str) -> bool:
         return marker_rank(name, self.destination.markers) > 0
 
-    async def _list(self) -> dict[str, FileInfo]:
+    async def _list(self, *, all_areas: bool = False) -> dict[str, FileInfo]:
         """The work area and what the job owns; a shared folder may hold a great deal more."""
         if self.destination.owns is None:
             files = await storage.walk(self.folder)
@@ -54,6 +54,7 @@ class BlobSite(Site):
                 folder
                 for folder in folders
                 if folder == self.area
+                or (all_areas and areas.is_inside_name(locations.name(folder)))
                 or areas.is_owned(locations.name(folder), self.destination.owns)
             ]
             for found in await map_bounded(storage.walk, wanted, 16):
@@ -63,31 +64,35 @@ class BlobSite(Site):
     async def _first_listing(self) -> dict[str, FileInfo]:
         """Shared by the steps before any task runs."""
         if self._listed is None:
-            self._listed = await self._list()
+            self._listed, file = await asyncio.gather(
+                self._list(all_areas=True), storage.stat(self.folder)
+            )
+            self._is_a_file = file is not None
         return self._listed
 
     def _owned(self, listed: dict[str, FileInfo]) -> dict[str, FileInfo]:
         owns = self.destination.owns
         return {name: file for name, file in listed.items() if areas.is_owned(name, owns)}
 
-    async def make_area(self) -> None:
+    async def area_files(self) -> list[FileInfo]:
         self._listed = None
-
-    async def areas_within(self) -> list[str]:
-        parents = {locations.parent(f.location) for f in (await self._first_listing()).values()}
-        found = [folder for folder in parents if areas.is_area_name(locations.name(folder))]
-        return (
-            found if self.destination.owns is None else found + await areas.in_folder(self.folder)
-        )
+        around = areas.files_in({self.area, *areas.around(self.folder)})
+        listed, found = await asyncio.gather(self._first_listing(), around)
+        for file in listed.values():
+            if areas.is_area_name(locations.name(locations.parent(file.location))):
+                found.append(file)
+        self.is_area_new = len(set(found)) == 1 == len(self._below(self.area, "", listed))
+        if not self.is_area_new:  # an earlier owner may write until its lease is revoked
+            self._listed = None
+        return found
 
     async def seize(self, state: Document | None) -> Document | None:
         if state is None:
             return None
-        self._listed = None  # the earlier owner may have written until its claim went
         files = {
             locations.relative(file.location, self.area): file
             for file in (await self._first_listing()).values()
-            if locations.parent(file.location) == self.area and file.location != self.claim.location
+            if locations.parent(file.location) == self.area and file.location != self.lease.location
         }
         self._earlier_owner_seen_at = max((file.modified for file in files.values()), default=0)
         self._record = await documents.read(files.get(RECORD))
@@ -97,7 +102,7 @@ class BlobSite(Site):
 
     def _below(self, folder: str, start: str, listed: dict[str, FileInfo]) -> dict[str, FileInfo]:
         """The objects of a folder whose names start so, by the rest of their names."""
-        start = locations.relative(locations.join(folder, start), self.folder)
+        start = f"{locations.relative(folder, self.folder)}/{start}"
         return {n.removeprefix(start): file for n, file in listed.items() if n.startswith(start)}
 
     def _is_foreign(self, name: str, file: FileInfo) -> bool:
@@ -111,7 +116,7 @@ class BlobSite(Site):
         """The objects outside the work area that the job of this state may have written."""
         stage = locations.join(self.area, state["stage"])
         lists = await map_bounded(documents.read, self._below(stage, "names/", listed).values(), 8)
-        names = {name for found in lists if found for name in found["names"]}
+        names = {name for found in (state, *lists) if found for name in found.get("names", ())}
         if state.get("version") == 1:  # it announced nothing, and wrote over the "old" objects
             entries = await journal.read_entries(self._below(stage, "journal/", listed).values())
             names = {*self.destination.writes, *(n for entry in entries for n in entry.written)}
@@ -138,15 +143,17 @@ class BlobSite(Site):
         self._old = set(owned) if is_all_old else set()
         self._require_free(self._old if destination.owns is None else ())
         self.in_the_way = self._require_free([*destination.replaces, *destination.writes])
-        if not owned and await storage.stat(self.folder):
+        if not owned and self._is_a_file:
             raise StorageError(
                 f"{self.folder} is a file, not a folder; remove it or choose another name"
             )
         self._listed = self._earlier_owner_seen_at = None
-        return {"is_staged": self._is_staged}
+        return {
+            "is_staged": self._is_staged,
+            "names": () if self._is_staged else destination.writes,
+        }
 
     async def open_stage(self, stage: str) -> Staging:
-        await self.announce(stage, self.destination.writes)
         files = locations.join(stage, "files") if self._is_staged else self.folder
         markers, scratch = locations.join(stage, "markers"), locations.join(stage, "scratch")
         return Staging(files, markers, self.destination.markers, scratch)
@@ -155,7 +162,7 @@ class BlobSite(Site):
         self._require_free(names)
         if names and not self._is_staged:
             file = f"{locations.name(stage)}/names/{uuid.uuid4().hex}.json"
-            await self.claim.write(file, {"names": names})
+            await self.lease.write(file, {"names": names})
 
     async def sizes(self, stage: str) -> dict[str, int]:
         return {name: file.size for name, file in (await self._list()).items()}
@@ -164,6 +171,8 @@ class BlobSite(Site):
         scratch = f"{locations.relative(stage, self.folder)}/scratch/"
         output = {name: end for name, end in written.items() if not name.startswith(scratch)}
         listed = await self._list()
+        if locations.relative(self.lease.location, self.folder) not in listed:
+            raise self.lease.lost()
         self.require_written(output, {name: file.size for name, file in listed.items()})
         ours = {name: listed[name] for name in output}
         copies, markers = self._below(stage, "files/", ours), self._below(stage, "markers/", ours)
@@ -177,15 +186,14 @@ class BlobSite(Site):
         if replaced or copies:
             stale = [name for name in replaced if name not in copies and name not in markers]
             record |= {"copies": list(copies), "stale": stale}
-        await self.claim.verify()
         self._record = record
-        await self.claim.write(RECORD, record)
+        await self.lease.write(RECORD, record)
         await self._publish(stage, record, listed)
 
     async def _delete(self, names: list[str]) -> None:
         for are_markers in (True, False):
             if doomed := [self._at(n) for n in names if self._is_marker(n) == are_markers]:
-                await self.claim.verify()
+                await self.lease.verify()
                 await storage.delete(doomed)
 
     async def _copy(self, sources: dict[str, FileInfo]) -> None:
@@ -203,9 +211,9 @@ class BlobSite(Site):
 
         A deletion could not be called back, and might hit the marker of that owner.
         """
-        blank = FileInfo(locations.join(stage, _BLANK + self.claim.token), 0, "")
+        blank = FileInfo(locations.join(stage, _BLANK + self.lease.token), 0, "")
         await storage.blob_store(stage).put(blank.location, [b""])
-        await self.claim.verify()
+        await self.lease.verify()
         for marker in sorted(markers, key=lambda n: -marker_rank(n, self.destination.markers)):
             await self._copy({marker: blank})
 
@@ -220,7 +228,7 @@ class BlobSite(Site):
                 files = self._below(stage, "files/", listed)
                 await self._copy({name: files[name] for name in record["copies"]})
                 record = {k: v for k, v in record.items() if k not in ("copies", "stale")}
-                await self.claim.write(RECORD, record := record | {"replaced": True})
+                await self.lease.write(RECORD, record := record | {"replaced": True})
                 self._record = record
             await self._copy({name: markers[name] for name in left})
         except StorageError as error:
@@ -279,6 +287,3 @@ class BlobSite(Site):
             await storage.blob_store(self.folder).abort_uploads(self.folder, is_ours)
         except StorageError as error:
             self.warn(f"{error}; unfinished uploads may be left, for a lifecycle rule to end")
-
-    async def leave(self) -> None:
-        """A blob store has no folders."""
