@@ -24,9 +24,11 @@ MOUNTS = {
 
 
 def test_only_known_local_file_systems_get_wal_mode_and_a_bucket_is_refused(tmp_path, monkeypatch):
-    table = [Mount(0, "/", f"{tmp_path}{at}".rstrip("/"), kind, "") for at, kind in MOUNTS.items()]
-    table += [Mount(0, "/", f"{tmp_path}/covered", kind, "") for kind in ("tmpfs", "gpfs")]
-    monkeypatch.setattr(state_folder, "mounts", lambda: table)
+    table = [
+        Mount(0, "/", f"{tmp_path}{at}".rstrip("/"), kind, "", []) for at, kind in MOUNTS.items()
+    ]
+    table += [Mount(0, "/", f"{tmp_path}/covered", kind, "", []) for kind in ("tmpfs", "gpfs")]
+    monkeypatch.setattr("shardmill_workers.storage.mounts.mounts", lambda: table)
     local = ["var/lib", "homework", "home/local/a"]
     for path in [*local, "home", "home/a", "scratch/a", "covered/a"]:
         with state_folder.hold_state_folder(str(tmp_path / path)) as file:

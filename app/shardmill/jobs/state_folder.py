@@ -16,8 +16,7 @@ from shardmill_workers import storage
 from shardmill_workers.errors import ShardmillError, UsageError
 from shardmill_workers.pipeline.areas import is_area_name
 from shardmill_workers.pipeline.lease import Lease, TakenError, beat_of
-from shardmill_workers.storage import locations
-from shardmill_workers.storage.mounts import mounts
+from shardmill_workers.storage.mounts import mount_of
 from shardmill_workers.storage.os_errors import explained
 
 # WAL needs shared memory that network file systems lack, so it is used only on known local ones.
@@ -52,8 +51,7 @@ def state_files(folder: str) -> list[str]:
 
 
 def _is_on_local_disk(folder: str) -> bool:
-    above = [mount for mount in reversed(mounts()) if locations.is_within(folder, mount.point)]
-    mount = max(above, key=lambda mount: len(mount.point), default=None)
+    mount = mount_of(folder)
     if mount and mount.bucket_driver:
         raise UsageError(
             f"{folder} is in a bucket, mounted by {mount.bucket_driver}, where a database would "

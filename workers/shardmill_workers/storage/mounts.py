@@ -60,6 +60,11 @@ def is_bucket(device: int) -> bool:
     return any(mount.device == device and mount.bucket_driver for mount in mounts())
 
 
+def mount_of(real_path: str) -> Mount | None:
+    above = [mount for mount in reversed(mounts()) if locations.is_within(real_path, mount.point)]
+    return max(above, key=lambda mount: len(mount.point), default=None)
+
+
 def refuse_mounted_bucket(path: str) -> None:
     """An output is written at many offsets at once, and then renamed into place.
 
@@ -67,8 +72,7 @@ def refuse_mounted_bucket(path: str) -> None:
     when two machines write one file.
     """
     real = os.path.realpath(path)
-    above = [mount for mount in reversed(mounts()) if locations.is_within(real, mount.point)]
-    mount = max(above, key=lambda mount: len(mount.point), default=None)
+    mount = mount_of(real)
     if mount is None or (driver := mount.bucket_driver) is None:
         return
     bucket = mount.source
