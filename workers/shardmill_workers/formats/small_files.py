@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from shardmill_workers import storage
 from shardmill_workers.errors import DamagedFileError, UnsupportedError
@@ -34,8 +33,7 @@ async def read_json_object(file: FileInfo, limit: int = 64 * MIB) -> dict[str, A
     return parse_json_object(await read_small_file(file, limit), file.location)
 
 
-@dataclass(frozen=True)
-class VersionedJson:
+class VersionedJson(NamedTuple):
     name: str | None
     """The value of `format`, in files that have one."""
     version: int
