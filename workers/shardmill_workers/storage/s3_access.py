@@ -80,7 +80,7 @@ class S3Access:
         suffix = ".cn" if region.startswith("cn-") else ""
         return (self.endpoint or f"https://s3.{region}.amazonaws.com{suffix}").rstrip("/")
 
-    def _bucket_address(self) -> str:
+    def bucket_address(self) -> str:
         if self.is_virtual_hosted:
             return self.service_address().replace("://", f"://{self.bucket}.", 1)
         return f"{self.service_address()}/{self.bucket}"
@@ -93,7 +93,7 @@ class S3Access:
             "skip_signature": not (signed and self.may_sign),
         }
         if self.endpoint or not is_on("AWS_S3_EXPRESS"):  # whose address obstore works out
-            address = self._bucket_address() if self.is_virtual_hosted else self.service_address()
+            address = self.bucket_address() if self.is_virtual_hosted else self.service_address()
             config["aws_endpoint_url_s3"] = address  # it outranks every other endpoint
         # A body's SHA-256 costs both ends more than moving it does.
         keeps_bytes_intact = re.match(_TLS_OR_LOOPBACK, self.service_address())
@@ -118,7 +118,7 @@ class S3Access:
 
         with suppress(httpx.HTTPError, httpx.InvalidURL, OSError):
             answer = httpx.head(
-                self._bucket_address(),
+                self.bucket_address(),
                 timeout=timeout,
                 proxy=from_environment("AWS_PROXY_URL"),
                 verify=ssl.create_default_context(cafile=self.ca_bundle),

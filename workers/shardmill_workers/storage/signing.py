@@ -43,11 +43,7 @@ class _WithoutBody(S3SigV4Auth):  # type: ignore[misc]
 class S3Signer(Signer):
     def __init__(self, access: S3Access) -> None:
         self._access, self._config = access, access.settings(signed=True)["config"]
-        self.address, self.ca_bundle = access.service_address(), access.ca_bundle
-        if access.is_virtual_hosted:
-            self.address = self.address.replace("://", f"://{access.bucket}.", 1)
-        else:
-            self.address += f"/{access.bucket}"
+        self.address, self.ca_bundle = access.bucket_address(), access.ca_bundle
 
     def _credentials(self) -> Credentials:
         if self._access.credentials is None:
