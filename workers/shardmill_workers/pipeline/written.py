@@ -35,6 +35,9 @@ class TaskGuard:
                 await self._lease.verify()
                 _last_seen = (self._lease.token, now)
 
+    async def confirm(self) -> None:
+        await self._lease.verify()
+
     def record(self, location: str, end: int) -> None:
         base = locations.parent(self._lease.area)
         if locations.is_within(location, base):
