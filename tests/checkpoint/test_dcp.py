@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata as described
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from shardmill_workers.checkpoint.containers import dcp_table
 from shardmill_workers.errors import DamagedFileError, NotReadyError, ShardmillError
 from tests.support.checkpoints import assert_same_bits, convert, inspect, read_weights, verify
 from tests.support.files import upload
@@ -134,6 +135,47 @@ def test_metadata_that_describes_no_tensor_is_named(edit, tmp_path):
     with pytest.raises(ShardmillError, match=rf"dcp/\.metadata .*{problem}"):
         exported(source, tmp_path)
     assert not (tmp_path / "out").exists()
+
+
+def enlarged(source):
+    """Give its metadata enough other state to be read as a wide checkpoint's is."""
+    metadata = pickle.loads((file := source / ".metadata").read_bytes())
+    filler = [f"{number:0200}" for number in range(dcp_table.LEAST_SLIMMED_BYTES // 200)]
+    metadata.__dict__ = {"filler": filler, **vars(metadata)}
+    file.write_bytes(pickle.dumps(metadata))
+    return file
+
+
+def test_large_metadata_gives_the_same_tensors(tmp_path):
+    tensors = {f"w{number}" * number: torch.rand(12, number) for number in range(1, 90)}
+    enlarged(source := write_chunks(tmp_path / "dcp", tensors, 5))
+    assert_same_bits(exported(source, tmp_path), tensors)
+
+
+@pytest.mark.parametrize("kept", [0.5, 0.9999])
+def test_large_metadata_that_is_cut_short_is_named(kept, tmp_path):
+    file = enlarged(source := write_chunks(tmp_path / "dcp", {"weight": torch.rand(6, 4)}, 3))
+    os.truncate(file, int(file.stat().st_size * kept))
+    with pytest.raises(NotReadyError, match=r"/\.metadata "):
+        inspect(source)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_slimmed_pickle_holds_the_same(seed, monkeypatch):
+    """Its values are full of bytes that look like the memo's opcodes."""
+    chance, values = random.Random(seed), []
+    monkeypatch.setattr(dcp_table, "_BLOCK_BYTES", chance.choice([9, 100, 1 << 17]))
+    makers = [
+        lambda: bytes(chance.choices(b"\x94jh\0\x95.", k=chance.randrange(300))),
+        lambda: "".join(chance.choices("\x94j\0\1", k=chance.randrange(300))),
+        lambda: int.from_bytes(bytes(chance.choices(b"\x94j\0\1", k=chance.randrange(9)))),
+        lambda: chance.choice([None, True, 0.5, {1}]),
+        lambda: tuple(chance.choices(values[-9:] or [0], k=chance.randrange(2))),
+        lambda: {"earlier": chance.choice(values or [0])},
+    ]
+    for _ in range(1500):
+        values.append(chance.choice(makers)())
+    assert pickle.load(dcp_table.slimmed(pickle.dumps(values, 4 + seed % 2))) == values
 
 
 CRAFTED = {

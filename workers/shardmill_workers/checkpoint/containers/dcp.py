@@ -5,12 +5,13 @@ import hashlib
 import marshal
 import math
 import re
-import subprocess
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
+from subprocess import PIPE, Popen
 from typing import Any, NamedTuple
 
 from shardmill_workers import storage
@@ -185,14 +186,20 @@ class Dcp:
         return [ranks[number] for number in sorted(ranks)]
 
 
-def _tabulate(files: Sequence[FileInfo], pickles: list[bytes]) -> Any:
+def _tabulate(files: Sequence[FileInfo], pickles: list[memoryview]) -> Any:
+    """Empties `pickles`, so that two processes do not hold them."""
     command = [sys.executable, "-I", "-S", dcp_table.__file__]
-    done = subprocess.run(command, input=marshal.dumps(pickles), capture_output=True, check=False)
-    if done.returncode == 0:
-        return marshal.loads(done.stdout)
-    said = done.stderr.decode(errors="replace").splitlines()
+    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as child:
+        assert child.stdin is not None
+        with suppress(BrokenPipeError):
+            child.stdin.writelines([b"%d " % len(data) for data in pickles] + [b"\n", *pickles])
+        pickles.clear()
+        table, errors = child.communicate()
+    if child.returncode == 0:
+        return marshal.loads(table)
+    said = errors.decode(errors="replace").splitlines()
     location = files[max(sum(map(str.isdigit, said)) - 1, 0)].location
-    cause = said[-1] if done.returncode > 0 else "reading it takes more than any real one does"
+    cause = said[-1] if child.returncode > 0 else "reading it takes more than any real one does"
     if cause == dcp_table.CUT_SHORT:
         raise cut_short(location)
     raise DamagedFileError(f"{location} cannot be read: {cause}; copy or save it again")
@@ -217,7 +224,9 @@ async def read_dcp(folder: Folder, reader: Reader) -> Dcp:
         raise DamagedFileError(f"{origin} is over the limit of {MOST_METADATA_BYTES // GIB} GiB")
     for file in metadata:
         reader.reserve(file)
-    pickles = [bytes(data) for data in await map_bounded(storage.read, metadata, 16)]
+    pickles, digest = await map_bounded(storage.read, metadata, 16), hashlib.sha256()
+    for number in range(len(pickles)):  # a variable would keep the last one in memory
+        digest.update(pickles[number])
     files, items, has_ids = await asyncio.to_thread(_tabulate, metadata, pickles)
     if outside := [name for name in files if "/" in name or not locations.is_safe_relative(name)]:
         raise DamagedFileError(f"{origin} names a file outside its folder: {outside[0]!r:.200}")
@@ -225,9 +234,6 @@ async def read_dcp(folder: Folder, reader: Reader) -> Dcp:
         raise MissingFilesError(folder.location, missing)
     # In the order of the ranks, which is that of a tensor's chunks.
     numbers = {name: reader.reserve(folder.files[name]) for name in sorted(files, key=_natural)}
-    digest = hashlib.sha256()
-    for data in pickles:
-        digest.update(data)
     for name, (_, end, _) in files.items():
         if folder.files[name].size < end:
             raise cut_short(folder.files[name].location)
