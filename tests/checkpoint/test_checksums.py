@@ -28,9 +28,9 @@ def test_just_the_damaged_entries_are_found(only_those_read, monkeypatch):
     monkeypatch.setattr(checksums, "_MOST_RANGES", 2)
     for seed in range(300):
         chance = random.Random(seed)
-        blobs = [bytearray(chance.randbytes(chance.randrange(30))) for _ in range(8)]
+        blobs = [bytearray(chance.randbytes(chance.randrange(1, 30))) for _ in range(8)]
         sources, logs, touched = sources_of(blobs), [ReadLog() for _ in range(3)], set()
-        damaged = {index for index, blob in enumerate(blobs) if blob and chance.random() < 0.3}
+        damaged = {index for index in range(8) if chance.random() < 0.3}
         for index in damaged:
             blobs[index][chance.randrange(len(blobs[index]))] ^= 1
         for index in chance.choices(range(8), k=9):

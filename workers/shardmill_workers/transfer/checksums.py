@@ -5,9 +5,11 @@ from array import array
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from operator import sub
 from typing import NamedTuple
 
-from zlib_ng.zlib_ng import crc32_combine
+from zlib_ng.zlib_ng import compress, crc32_combine, decompress
 
 from shardmill_workers.transfer.content import FILE_SHIFT, Content, SourceEntry, Stored
 from shardmill_workers.transfer.entries import Sources, WholeEntries
@@ -96,7 +98,9 @@ class ReadLog:
         for _, entry in self.opened.values():
             if entry is not None and entry.crc is not None and entry.number in self._ranges:
                 numbers.extend((-entry.number, entry.offset, entry.size, entry.crc))
-        return base64.b64encode(numbers).decode()
+        # As steps, the numbers repeat from rank to rank, and so shrink to nothing.
+        numbers[::4] = array("q", map(sub, numbers[::4], [0, *numbers[::4]]))
+        return base64.b64encode(compress(numbers, 1)).decode()
 
 
 class Audit(NamedTuple):
@@ -116,9 +120,11 @@ class Coverage:
         """The entries that no plan knew."""
         sound = []
         for log in logs:
-            numbers = array("q", base64.b64decode(log))
-            for index in range(0, len(numbers), 4):
-                if (number := numbers[index]) < 0:
+            numbers = array("q", decompress(base64.b64decode(log)))
+            for index, number in zip(
+                range(0, len(numbers), 4), accumulate(numbers[::4]), strict=True
+            ):
+                if number < 0:
                     self._found[-number] = numbers[index + 1 : index + 4]
                 elif numbers[index + 1] == _SOUND:
                     sound.append((number, number + numbers[index + 2]))
@@ -173,12 +179,10 @@ class Coverage:
             elif known != entry.crc:
                 audit.damaged.append(entry)
         for table in () if only_those_read else sources.tables.values():
-            untouched = []
-            for index, crc in enumerate(table.crcs or ()):
-                if not table.layout.sizes[index]:
-                    audit.damaged.extend([table[index]] if crc else [])
-                elif not ((n := table.first + index) in self._numbers or self._is_sound(n)):
-                    untouched.append(index)
+            numbers = range(table.first, table.first + len(table.crcs or ()))
+            untouched = [
+                n - table.first for n in numbers if not (n in self._numbers or self._is_sound(n))
+            ]
             audit.unread.extend([WholeEntries(table, untouched)] if untouched else [])
         return audit
 

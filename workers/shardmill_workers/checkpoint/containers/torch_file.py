@@ -212,6 +212,8 @@ class Reader:
             else:
                 raise explain_foreign(file.location, start)
             has_crcs = any(entry.crc for entry in found)
+            # Stage 3 saves an empty storage for every parameter, on every rank.
+            data = {key: entry for key, entry in data.items() if entry.size}
             layout, indices = self._shared_layout(data)
             crcs = array("I", (entry.crc for entry in data.values())) if has_crcs else None
             entries = self._tables[first] = EntryTable(
@@ -242,7 +244,8 @@ class Reader:
         if "byteorder" in by_name and by_name["byteorder"].size == len("big"):
             raise UnsupportedError(f"{file.location} is big-endian, which is not supported")
         others = (e for name, e in by_name.items() if not name.startswith("data") and e.size < KIB)
-        checked = [pickled, *(others if self._is_thorough else ())]
+        wrongly_empty = (entry for entry in found if entry.crc and not entry.size)
+        checked = [pickled, *((*others, *wrongly_empty) if self._is_thorough else ())]
         text, *_ = blocks = [bytes(b) for b in await read([(e.offset, e.size) for e in checked])]
         if any(entry.crc for entry in found):
             for entry, block in zip(checked, blocks, strict=True):
