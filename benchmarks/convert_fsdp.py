@@ -20,6 +20,7 @@ TO_TORCH_SAVE = (
     "import sys; from torch.distributed.checkpoint.format_utils import dcp_to_torch_save as f; "
     "[f(f'{sys.argv[1]}/{name}', f'{sys.argv[2]}/{name}.pt') for name in sys.argv[3:]]"
 )
+MERGE_WEIGHTS = (sys.executable, "-m", "accelerate.commands.accelerate_cli", "merge-weights")
 PARTS = ("pytorch_model_fsdp_0", "optimizer_0")
 TIED = "lm_head.weight"
 
@@ -68,12 +69,13 @@ def weights(out: Path) -> None:
         with safe_open(out / "model.safetensors", "pt") as file:
             return holds(saved, lambda name, _: file.get_tensor(name), ("fp32",))
 
-    merge = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "merge-weights"]
     racing = [
         Contender("shardmill", [*CONVERT, saved, out, "--format", "safetensors"], check, [out]),
-        Contender("accelerate merge-weights", [*merge, saved / PARTS[0], out], check, [out]),
+        Contender(
+            "accelerate merge-weights", [*MERGE_WEIGHTS, saved / PARTS[0], out], check, [out]
+        ),
     ]
-    report("Its weights, to safetensors", compare(racing, source=saved), "shardmill")
+    report("Its weights, to safetensors", compare(racing, 5, source=saved), "shardmill")
 
 
 def export(name: str, shapes: Shapes, ranks: int, out: Path) -> Contender:
@@ -117,7 +119,7 @@ def transposed(out: Path) -> None:
         torch.save({"weight": saved}, file := out.with_name(f"{name}.pt"))
         command = [*CONVERT, file, out, "--format", "safetensors"]
         racing.append(Contender(name, command, check, [out]))
-    report("A matrix of 6,000 x 6,000", compare(racing), "contiguous")
+    report("A matrix of 6,000 x 6,000", compare(racing, 5), "contiguous")
 
 
 if __name__ == "__main__":

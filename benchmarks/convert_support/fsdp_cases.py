@@ -1,18 +1,15 @@
 """DCP checkpoints: one that live FSDP saved, and synthesized ones of any size and width."""
 
-import io
 import json
 import math
-import pickle
 import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from torch.distributed.checkpoint import metadata as described
-from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from benchmarks.convert_support.dcp_files import ChunkWriter, saved
 from benchmarks.harness import data_folder
 
 _MAKE = Path(__file__).parents[2] / "tests/live/make_fsdp.py"
@@ -45,24 +42,12 @@ def synthesized(shapes: Shapes, ranks: int) -> Path:
     folder = data_folder(f"dcp-{len(shapes)}-{sum(map(math.prod, shapes.values()))}-{ranks}")
     if (folder / ".metadata").exists():
         return folder
-    properties, places = described.TensorProperties(dtype=torch.float32), {}
-    items = {
-        f"model.{name}": described.TensorStorageMetadata(properties, torch.Size(shape), [])
-        for name, shape in shapes.items()
-    }
+    writer = ChunkWriter(folder)
     for rank in range(ranks):
-        saved, name = {}, f"__{rank}_0.distcp"
-        for shape in set(shapes.values()):
-            torch.save(rows := rows_of(shape, rank, ranks), stream := io.BytesIO())
-            saved[shape] = rows.shape, stream.getvalue()
-        with open(folder / name, "wb") as file:
-            for key, item in items.items():
-                sizes, data = saved[item.size]
-                offsets = torch.Size([rank * sizes[0], *[0] * (len(sizes) - 1)])
-                item.chunks.append(described.ChunkStorageMetadata(offsets, torch.Size([*sizes])))
-                index = described.MetadataIndex(key, offsets, rank)
-                places[index] = _StorageInfo(name, file.tell(), len(data))
-                file.write(data)
-    paths = {f"model.{name}": ("model", name) for name in shapes}
-    (folder / ".metadata").write_bytes(pickle.dumps(described.Metadata(items, paths, places)))
+        chunks = {shape: saved(rows_of(shape, rank, ranks)) for shape in set(shapes.values())}
+        for name, shape in shapes.items():
+            sizes = (shape[0] // ranks, *shape[1:])
+            offsets = [rank * sizes[0], *[0] * (len(shape) - 1)]
+            writer.add(rank, f"model.{name}", offsets, sizes, torch.float32, chunks[shape])
+    writer.finish(is_nested=True)
     return folder

@@ -1,9 +1,7 @@
 """Megatron checkpoints in its default layout: one that it saved, and synthesized large ones."""
 
 import argparse
-import io
 import math
-import pickle
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -12,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import metadata as described
-from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from benchmarks.convert_support.dcp_files import ChunkWriter, saved
 from benchmarks.harness import data_folder
 
 _MAKE = Path(__file__).parents[2] / "tests/live/make_megatron.py"
@@ -23,16 +20,16 @@ _BUCKET = (
     "{}optimizer.distributed.dp_group_idx_{}.gbuf_idx_0.dtype_(torch.bfloat16, torch.float32)"
     ".bucket_idx_{}.{}"
 )
-_USUAL = {
+USUAL_ARGUMENTS = {
     "normalization": "RMSNorm", "swiglu": True, "add_bias_linear": False, "bf16": True,
     "position_embedding_type": "rope", "max_position_embeddings": 4096, "layernorm_epsilon": 1e-6,
     "untie_embeddings_and_output_weights": True, "transformer_impl": "local",
 }  # fmt: skip
-LARGE_LLAMA = _USUAL | {
+LARGE_LLAMA = USUAL_ARGUMENTS | {
     "num_layers": 20, "hidden_size": 2048, "ffn_hidden_size": 6144, "num_attention_heads": 16,
     "vocab_size": 32_768, "tensor_model_parallel_size": 2,
 }  # fmt: skip
-DEEPSEEK_V3 = _USUAL | {
+DEEPSEEK_V3 = USUAL_ARGUMENTS | {
     "num_layers": 61, "hidden_size": 7168, "ffn_hidden_size": 18_432, "num_attention_heads": 128,
     "vocab_size": 129_280, "multi_latent_attention": True, "qk_layernorm": True,
     "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_head_dim": 128, "qk_pos_emb_head_dim": 64,
@@ -95,29 +92,8 @@ def _blocks(a: dict[str, Any]) -> Iterator[list[Weight]]:
 
 
 @lru_cache(8)
-def _ones(shape: tuple[int, ...], dtype: torch.dtype) -> bytes:
-    torch.save(torch.ones(shape, dtype=dtype), stream := io.BytesIO())
-    return stream.getvalue()
-
-
-class _Writer:
-    def __init__(self, folder: Path, has_data: bool) -> None:
-        self._folder, self._has_data = folder, has_data
-        self.items: dict[str, Any] = {}
-        self.places: dict[Any, Any] = {}
-
-    def add(self, rank: int, key: str, at: list[int], sizes: list[int], dtype: torch.dtype) -> None:
-        properties = described.TensorProperties(dtype=dtype)
-        item = self.items.setdefault(key, described.TensorStorageMetadata(properties, at, []))
-        item.size = torch.Size(map(max, item.size, map(sum, zip(at, sizes, strict=True))))
-        item.chunks.append(described.ChunkStorageMetadata(torch.Size(at), torch.Size(sizes)))
-        with open(self._folder / (name := f"__{rank}_0.distcp"), "ab") as file:
-            start = file.tell()
-            if self._has_data:
-                length = file.write(_ones(tuple(sizes), dtype))
-            else:
-                file.truncate(start + (length := math.prod(sizes) * dtype.itemsize + 1024))
-        self.places[described.MetadataIndex(key, at)] = _StorageInfo(name, start, length)
+def _ones(shape: tuple[int, ...], dtype: torch.dtype) -> memoryview:
+    return saved(torch.ones(shape, dtype=dtype))
 
 
 def synthesized(a: dict[str, Any], *, has_data: bool) -> Path:
@@ -126,7 +102,12 @@ def synthesized(a: dict[str, Any], *, has_data: bool) -> Path:
     if (folder / ".metadata").exists():
         return folder
     tp, ep = (a.get(f"{kind}_model_parallel_size", 1) for kind in ("tensor", "expert"))
-    writer, ends = _Writer(folder, has_data), {}
+    writer, ends = ChunkWriter(folder), {}
+
+    def add(rank: int, key: str, at: list[int], sizes: list[int], dtype: torch.dtype) -> None:
+        data = _ones(tuple(sizes), dtype) if has_data else math.prod(sizes) * dtype.itemsize + 1024
+        writer.add(rank, key, at, sizes, dtype, data)
+
     for bucket, block in enumerate(reversed(list(_blocks(a)))):
         for key, shape, axis in reversed(block):
             is_expert = ".experts." in key
@@ -136,17 +117,16 @@ def synthesized(a: dict[str, Any], *, has_data: bool) -> Path:
                 rank = piece * ep // count if is_expert else piece
                 if axis is not None or not piece:
                     at = [piece * n * (i == axis) for i, n in enumerate(sizes)]
-                    writer.add(rank, key, at, sizes, torch.bfloat16)
+                    add(rank, key, at, sizes, torch.bfloat16)
                 chain = f"chained_{int(is_expert)}." if ep > 1 else ""
                 for state in ("param", "exp_avg", "exp_avg_sq"):
                     flat, numel = _BUCKET.format(chain, rank, bucket, state), math.prod(sizes)
-                    writer.add(rank, flat, [ends.get(flat, 0)], [numel], torch.float32)
+                    add(rank, flat, [ends.get(flat, 0)], [numel], torch.float32)
                     ends[flat] = ends.get(flat, 0) + numel
     group = {"max_lr": 1e-4, "lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "step": 3}
     optimizer = {"param_groups": [group | {"wd_mult": mult} for mult in (1.0, 0.0)]}
     common = {"args": argparse.Namespace(**a), "iteration": 3, "optimizer": optimizer}
     torch.save(common, folder / "common.pt")
     (folder / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
-    metadata = described.Metadata(writer.items, None, writer.places)
-    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    writer.finish()
     return folder
