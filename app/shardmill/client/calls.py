@@ -185,7 +185,10 @@ def _call(
     repeatable: bool = True,
     **options: Any,
 ) -> Steps[httpx.Response]:
-    """Send a request until it gets a lasting answer. The daemon may `hold` it for that long."""
+    """Send a request until it gets a lasting answer. The daemon may `hold` it for that long.
+
+    tenacity would itself send and sleep, which `Client` and `AsyncClient` do in different ways.
+    """
     timeout = httpx.Timeout(link.timeout, read=link.timeout + hold, pool=None)
     request = link.http.build_request(method, link.url + path, timeout=timeout, **options)
     give_up, backoff = None, 0.1
