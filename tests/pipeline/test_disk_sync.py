@@ -11,7 +11,7 @@ import pytest
 from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.errors import StorageError
 from shardmill_workers.pipeline import commit
-from shardmill_workers.pipeline.journal import Entry, Journal
+from shardmill_workers.pipeline.journal import FinishedTask, Journal
 from shardmill_workers.pipeline.runner import JobControl
 from shardmill_workers.storage import disks
 from tests.pipeline.trees import NEW, OLD, assert_holds, below
@@ -126,7 +126,7 @@ async def test_a_failed_sync_is_raised_by_the_next_task_that_ends(tmp_path):
         raise StorageError("the disk failed")
 
     journal = Journal(str(tmp_path), None, failing)
-    journal.add(entry := Entry("copy", "", "a", None, {}, {}))
+    journal.add(entry := FinishedTask("copy", "", "a", None, {}, {}))
     with suppress(StorageError):
         await journal.save()
     with pytest.raises(StorageError, match="the disk failed"):

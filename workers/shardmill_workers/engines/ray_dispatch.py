@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from shardmill_workers import __version__
 from shardmill_workers.engines.base import TaskCrashedError, WorkerLostError
 from shardmill_workers.engines.ray_lease import Grantor, Totals
-from shardmill_workers.engines.ray_task import Order
+from shardmill_workers.engines.ray_task import RayOrder
 from shardmill_workers.engines.worker_handle import NeverStartedError
 from shardmill_workers.errors import ShardmillError
 from shardmill_workers.storage import locations
@@ -47,9 +47,9 @@ def _entry_point(version: str) -> Callable[..., Any]:
                 f"Ray node {socket.gethostname()} has {found}, but this is shardmill {version}; "
                 "install the same version on every node, in the environment that runs Ray"
             )
-        from shardmill_workers.engines.ray_task import Attempt
+        from shardmill_workers.engines.ray_task import RayAttempt
 
-        return order and Attempt(pickle.loads(order), *references).run()
+        return order and RayAttempt(pickle.loads(order), *references).run()
 
     return shardmill_task
 
@@ -173,7 +173,7 @@ class Dispatcher:
 
     def run(self, attempt: int, key: str, payload: bytes, roots: tuple[str, ...] | None) -> None:
         renewal = max(_POLL_SECONDS, len(self._flights) / _RENEWALS_PER_SECOND)
-        order = Order(attempt, key, frozenset(self._phases), payload, roots, renewal, self._home)
+        order = RayOrder(attempt, key, frozenset(self._phases), payload, roots, renewal, self._home)
         # Inside a list, the phase's data is fetched only by a worker that lacks it.
         reference = self._task.remote(pickle.dumps(order), [self._grantor, self._phases[key]])
         self._flights[attempt] = _Flight(asyncio.get_running_loop().create_future())

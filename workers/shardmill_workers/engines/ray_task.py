@@ -30,7 +30,7 @@ _phases: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
-class Order:
+class RayOrder:
     attempt: int
     key: str
     live_keys: frozenset[str]
@@ -79,8 +79,8 @@ async def _require_visible(landmark: str) -> None:
         await asyncio.sleep(0.25)
 
 
-class Attempt:
-    def __init__(self, order: Order, grantor: Any, phase_reference: Any) -> None:
+class RayAttempt:
+    def __init__(self, order: RayOrder, grantor: Any, phase_reference: Any) -> None:
         self._order = order
         self._grantor = grantor
         self._phase_reference = phase_reference

@@ -25,7 +25,7 @@ _PAUSE_BETWEEN_SYNCS_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 30.0
 
 
-class Entry(NamedTuple):
+class FinishedTask(NamedTuple):
     phase: str
     division: str
     """Tells how the phase was cut into tasks. Under another cut, the same id is other work."""
@@ -42,14 +42,14 @@ def _survives_json(value: object) -> bool:
         return False
 
 
-def _entries_of(segment: documents.Document) -> list[Entry]:
+def _entries_of(segment: documents.Document) -> list[FinishedTask]:
     try:
-        return [Entry(**entry) for entry in segment["tasks"]]
+        return [FinishedTask(**entry) for entry in segment["tasks"]]
     except (KeyError, TypeError):
         return []
 
 
-async def read_entries(files: Iterable[storage.FileInfo]) -> list[Entry]:
+async def read_entries(files: Iterable[storage.FileInfo]) -> list[FinishedTask]:
     segments = await map_bounded(documents.read, files, 16)
     return [entry for segment in segments if segment for entry in _entries_of(segment)]
 
@@ -61,9 +61,9 @@ class Journal:
         """`sync_disk` makes the tasks' files durable, if the tasks do not."""
         self._folder, self._lease, self._sync_disk = folder, lease, sync_disk
         self._shortest_pause = _SHORTEST_PAUSE_SECONDS
-        self._earlier: dict[tuple[str, str, str], Entry] = {}
+        self._earlier: dict[tuple[str, str, str], FinishedTask] = {}
         self._failed_sync: StorageError | None = None
-        self._waiting: list[Entry] = []
+        self._waiting: list[FinishedTask] = []
         self._saving: asyncio.Task[None] | None = None
         self._opened_at = time.monotonic()
 
@@ -82,10 +82,10 @@ class Journal:
             await self._write(sound)
             await storage.delete([file.location for file in files])
 
-    def take(self, phase: str, division: str, task: str) -> Entry | None:
+    def take(self, phase: str, division: str, task: str) -> FinishedTask | None:
         return self._earlier.pop((phase, division, task), None)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: FinishedTask) -> None:
         if self._failed_sync is not None:  # or the job would learn of it only at its commit
             raise self._failed_sync
         if _survives_json(entry.result):
@@ -113,7 +113,7 @@ class Journal:
             await self._write(self._waiting[:count])
             del self._waiting[:count]
 
-    async def _write(self, entries: list[Entry]) -> None:
+    async def _write(self, entries: list[FinishedTask]) -> None:
         await self._lease.verify()
         segment = locations.join(self._folder, f"{uuid.uuid4().hex}.json")
         await documents.write(segment, {"tasks": [entry._asdict() for entry in entries]})

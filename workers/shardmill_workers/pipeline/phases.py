@@ -14,7 +14,7 @@ from shardmill_workers.engines.base import Call, Engine, SharedData, WorkerLostE
 from shardmill_workers.errors import PassingStorageError, ShardmillError
 from shardmill_workers.pipeline.commit import Publication
 from shardmill_workers.pipeline.control import JobControl
-from shardmill_workers.pipeline.journal import Entry
+from shardmill_workers.pipeline.journal import FinishedTask
 from shardmill_workers.pipeline.plan import Advance, Payload, Phase, Result, Shared, Staging, Task
 from shardmill_workers.pipeline.written import TaskGuard, Written, note_written
 from shardmill_workers.storage.guard import guarding_writes
@@ -82,7 +82,7 @@ class PhaseRunner:
         results: dict[str, Result] = {}
         division = _division(phase.tasks)
 
-        def accept(entry: Entry) -> None:
+        def accept(entry: FinishedTask) -> None:
             results[entry.task] = entry.result
             note_written(self.written, entry.written)
 
@@ -113,7 +113,7 @@ class PhaseRunner:
 
     async def _run_task(
         self, phase: str, division: str, shared: SharedData, task: Task[Any]
-    ) -> Entry:
+    ) -> FinishedTask:
         control, payload = self._control, pickle.dumps(task.payload)
         call = Call(control.id, control.priority, control.roots, shared, payload, self.landmarks)
         reported = 0
@@ -139,7 +139,7 @@ class PhaseRunner:
             on_progress(task.size, {})
             self._traffic.update(report.traffic)
             result, written = report.result
-            return Entry(phase, division, task.id, result, written, dict(counted))
+            return FinishedTask(phase, division, task.id, result, written, dict(counted))
         if isinstance(failure, PassingStorageError):
             raise failure
         raise ShardmillError(
