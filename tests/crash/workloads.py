@@ -35,7 +35,7 @@ class Workload:
         """A dataset's record names its sources."""
         sources = [source.replace(self.folder, folder) for source in self.sources]
         expected = dict(self.expected)
-        for name in filter(lambda name: name.endswith(".manifest.json"), expected):
+        for name in filter(lambda name: name.endswith(".record.json"), expected):
             for old, new in zip(self.sources, sources, strict=True):
                 expected[name] = expected[name].replace(old.encode(), new.encode())
         return replace(self, sources=sources, expected=expected)
