@@ -5,9 +5,11 @@ import shutil
 import sqlite3
 import stat
 from contextlib import closing
+from pathlib import Path
 
 from shardmill.jobs.state_folder import hold_state_folder, state_files
 from tests.support.daemon import PATIENCE_SECONDS, Daemon, metric, wait_until
+from tests.support.files import read_tree
 from tests.support.scripted import MAIN, assert_whole, hold
 
 INSPECT = {"kind": "inspect", "source": "run"}
@@ -40,6 +42,26 @@ def test_no_job_is_accepted_once_the_folder_is_deleted_and_those_under_way_end(t
             job = daemon.client.wait(job, PATIENCE_SECONDS)
             assert_whole(job.request["destination"], job.result)
     assert "deleted or moved" in daemon.log
+
+
+def test_a_job_from_a_restored_backup_leaves_newer_output_alone(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "data/z2-plain-dp3/checkpoint", tmp_path / "run")
+    fields = {"source": "run", "destination": "out", "format": "safetensors", "overwrite": True}
+    with Daemon(tmp_path) as daemon:
+        old, new = (daemon.run("convert", **fields, dtype=dtype) for dtype in ("fp32", "fp16"))
+        newer = read_tree(tmp_path / "out")
+        daemon.kill()
+        with closing(sqlite3.connect(daemon.state / "jobs.sqlite3")) as database, database:
+            database.execute("DELETE FROM jobs WHERE id = ?", [new.id])  # as it was an hour ago
+            database.execute(
+                "UPDATE jobs SET state = 'running', result = NULL, finished_at = NULL, "
+                "created_at = created_at - 3600"
+            )
+        daemon.start()
+        again = daemon.client.wait(old, PATIENCE_SECONDS)
+    assert "written after this job was submitted" in again.error.detail
+    assert new.state == "succeeded"
+    assert read_tree(tmp_path / "out") == newer
 
 
 def test_a_daemon_is_not_ready_while_its_disk_is_full(tmp_path):

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import stat
+import time
 from dataclasses import replace
 
 import pytest
@@ -34,6 +35,25 @@ def test_an_output_is_made_refused_and_replaced(store_url, source, owns):
     write_tree(store_url, kept)
     run(replace(request, overwrite=True, replaces=tuple(OLD)))
     assert_holds(store_url, kept | below("deep/out", NEW))
+
+
+def test_a_job_replaces_no_output_that_is_newer_than_itself(any_store, source):
+    write_tree(any_store, OLD)
+    request = Copy(source=source, destination=any_store, overwrite=True, replaces=tuple(OLD))
+    with pytest.raises(ShardmillError, match="was written after this job was submitted"):
+        run(request, JobControl(asked_at=time.time() - 3600))
+    assert_holds(any_store, OLD)
+    run(request, JobControl(asked_at=time.time()))
+    assert_holds(any_store, NEW)
+
+
+@pytest.mark.parametrize("hours", [-2, 2])
+def test_a_job_that_has_waited_replaces_an_older_or_misdated_output(tmp_path, source, hours):
+    write_tree(out := tmp_path / "out", OLD)
+    os.utime(out / "a.index", (0, time.time() + 3600 * hours))
+    request = Copy(source=source, destination=str(out), overwrite=True, replaces=tuple(OLD))
+    run(request, JobControl(asked_at=time.time() - 3600))
+    assert_holds(str(out), NEW)
 
 
 def test_a_dry_run_refuses_and_tells_as_the_job_would_and_changes_nothing(place, source, script):
@@ -182,7 +202,7 @@ async def test_a_file_that_is_removed_in_mid_job_stops_the_commit(tmp_path, sour
 
 def test_free_disk_is_checked_before_any_task(tmp_path, source, script):
     request = Copy(source=source, destination=f"{tmp_path}/x/out", script=script)
-    with pytest.raises(StorageError, match=r"too full for .*/x/out: it needs 1000000\.0 TB"):
+    with pytest.raises(StorageError, match=r"too full for .*/x/out: it needs 1\.0 EB"):
         run(replace(request, expected_bytes=10**18))
     assert script.started() == []
     assert not (tmp_path / "x").exists()

@@ -41,7 +41,7 @@ class Attempt:
         self._control = JobControl(
             id=claim["id"], priority=claim["priority"], roots=roots, is_owner=self._is_owner
         )
-        self._control.attempt = claim["attempts"]
+        self._control.attempt, self._control.asked_at = claim["attempts"], claim["created_at"]
         self._control.on_committed = self._on_committed
         self.progress = self._control.progress
         samples = claim["throughput"]

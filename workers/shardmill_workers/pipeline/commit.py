@@ -5,6 +5,7 @@ import dataclasses
 import glob
 import os
 import re
+import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -14,7 +15,7 @@ from shardmill_workers import storage
 from shardmill_workers.concurrency import cancel_and_wait, uninterrupted
 from shardmill_workers.errors import ShardmillError
 from shardmill_workers.pipeline import areas, documents, local_places, pointers
-from shardmill_workers.pipeline.committer import RECORD, Committer
+from shardmill_workers.pipeline.committer import RECORD, Committer, marker_rank
 from shardmill_workers.pipeline.control import JobControl
 from shardmill_workers.pipeline.documents import Document
 from shardmill_workers.pipeline.journal import Journal
@@ -27,6 +28,7 @@ from shardmill_workers.storage.scope import has_doubtful_uploads, is_allowed
 
 _LAST_SAVE_SECONDS = 5.0
 _RELEASE_SECONDS = 5.0
+_CLOCK_SLACK_SECONDS = 5.0
 
 
 async def _read_state(area: str) -> Document | None:
@@ -63,6 +65,7 @@ class Publication:
         holder = control.id, control.attempt, uuid.uuid4().hex
         self._lease = Lease(area, destination.folder, destination.owns, *holder)
         self._committer = _kind_of_committer(area)(destination, self._lease, control.warn)
+        self._waited = time.time() - control.asked_at if control.asked_at else 0.0
         self._beating: list[asyncio.Task[None]] = []
         self._state: Document | None = None
         self._record: Document | None = None
@@ -103,7 +106,9 @@ class Publication:
         if self._state is not None:
             self._committer.destination = _destination_of(self._state, self._destination.folder)
         try:
-            return await self.finish_commit() is not None
+            if is_finished := await self.finish_commit() is not None:
+                self._control.asked_at = None  # that output only looks new
+            return is_finished
         except ShardmillError:
             return False
         finally:
@@ -129,6 +134,7 @@ class Publication:
             self._is_cleared = True
         self.has_begun = resumed is not None
         surveyed = await self._committer.survey(resumed)
+        await self._spare_newer_output()
         await pointers.require_writable(self._destination.pointers)
         state = {
             "job": self._control.id,
@@ -152,6 +158,24 @@ class Publication:
             self.journal = Journal(locations.join(self._stage, "journal"), self._lease, sync_disk)
             if resumed:
                 await self.journal.load(await self._committer.sizes(self._stage))
+
+    async def _spare_newer_output(self) -> None:
+        """A job that a restored backup has brought back must not undo the jobs that followed it.
+
+        Two ages are compared, so the store's clock need not agree with the daemon's.
+        """
+        folder, markers = self._destination.folder, self._destination.markers
+        marker = next((n for n in self._committer.in_the_way if marker_rank(n, markers)), None)
+        if marker is None or (waited := self._waited - _CLOCK_SLACK_SECONDS) <= 0:
+            return
+        old, now = await asyncio.gather(
+            storage.stat(locations.join(folder, marker)), storage.stat(self._lease.location)
+        )
+        if old and now and old.size and 0 <= now.modified - old.modified < waited:
+            raise ShardmillError(
+                f"the output in {folder} was written after this job was submitted, so it is kept; "
+                "submit a new job to replace it"
+            )
 
     async def announce(self, names: Sequence[str]) -> None:
         await self._committer.announce(self._stage, names)

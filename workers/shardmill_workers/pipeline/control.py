@@ -34,6 +34,8 @@ class JobControl:
     """The name and seconds of each finished phase."""
     attempt: int = 1
     """Grows each time that the job is taken up again. A later attempt displaces an earlier one."""
+    asked_at: float | None = None
+    """When a queued job was submitted. It replaces no output that was written since."""
     on_committed: Callable[[JobResult], Awaitable[None]] = _tell_nobody
     """Must store the result: it is called once the output is whole, just before the last trace
     from which another attempt could tell that. `discard_job` removes that trace after a crash."""
