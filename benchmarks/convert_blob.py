@@ -1,92 +1,140 @@
 """Conversion from MinIO to MinIO, beside a streamed copy and DeepSpeed's script.
 
-python -m benchmarks.convert_blob [direct] [latency] [batches]
+python -m benchmarks.convert_blob [direct] [latency] [large] [ranks]
 """
 
 import asyncio
+import json
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import obstore
+import torch
 from obstore.store import from_url
+from safetensors.torch import load_file
 
 from benchmarks.convert import CONVERT, CPU
-from benchmarks.convert_support import trained
+from benchmarks.convert_support import many_ranks, trained
 from benchmarks.convert_support.blob_peers import copy
-from benchmarks.harness import Contender, compare, report, scratch_folder, spread
+from benchmarks.harness import Contender, compare, markdown_table, report, scratch_folder, spread
 from tests.support import services
 from tests.support.proxy import proxy_process
 
-SUPPORT = "benchmarks.convert_support"
+PEERS = (sys.executable, "-m", "benchmarks.convert_support.blob_peers")
 LATENCY = 0.03
 
 
-def contenders(part: str, bucket: str, scratch: Path, env: dict[str, str]) -> list[Contender]:
-    tag, source, out = trained.gpt2(2), f"{bucket}/tag", f"{bucket}/out"
+@dataclass
+class Bench:
+    minio: services.S3Service
+    bucket: str
+    scratch: Path
 
-    def checked_by(is_right: Callable[[Path, Path], bool]) -> Callable[[str], bool]:
+    @property
+    def out(self) -> str:
+        return f"{self.bucket}/out"
+
+    def uploaded(self, tag: Path) -> str:
+        if not obstore.list(from_url(url := f"{self.bucket}/{tag.name}")).collect():
+            asyncio.run(copy(tag.as_uri(), url))
+        return url
+
+    def checked_by(self, is_right: Callable[[Path], bool]) -> Callable[[str], bool]:
         def check(_stdout: str) -> bool:
-            (fetched := scratch / "fetched").mkdir()
-            asyncio.run(copy(out, fetched.as_uri()))
-            verdict, store = is_right(tag, fetched), from_url(out)
+            (fetched := self.scratch / "fetched").mkdir()
+            asyncio.run(copy(self.out, fetched.as_uri()))
+            verdict, store = is_right(fetched), from_url(self.out)
             obstore.delete(store, [entry["path"] for entry in obstore.list(store).collect()])
             shutil.rmtree(fetched)
             return verdict
 
         return check
 
-    converted = checked_by(trained.is_universal_of)
-    if part == "batches":
-        command = [sys.executable, "-m", f"{SUPPORT}.in_batches"]
-        arguments = ["convert", source, out, "--workers", 8]
+    def to_universal(self, port: int) -> list[Contender]:
+        tag, env = trained.gpt2(2), self.minio.variables(port)
+        ends = [self.uploaded(tag), self.out]
+        copied = self.checked_by(partial(trained.is_copy_of, tag))
+        converted = self.checked_by(partial(trained.is_universal_of, tag))
         return [
-            Contender(mode, [*command, mode, *arguments], converted, env=env)
-            for mode in ("flowing", "batches")
+            Contender("streamed copy", [*PEERS, "copy", *ends], copied, env=env),
+            Contender("shardmill", [*CONVERT, *ends], converted, env=env),
+            Contender("download, convert, upload", [*PEERS, "convert", *ends], converted, env=env),
         ]
-    peers = [sys.executable, "-m", f"{SUPPORT}.blob_peers"]
-    copied = checked_by(trained.is_copy_of)
-    found = [
-        Contender("streamed copy", [*peers, "copy", source, out], copied, env=env),
-        Contender("shardmill", [*CONVERT, source, out], converted, env=env),
+
+
+def direct(bench: Bench) -> None:
+    *racing, slow = bench.to_universal(bench.minio.port)
+    results = compare(racing)
+    report("MinIO to MinIO", results, "streamed copy")
+    (once,) = compare([slow], 1, warm_up=False).values()
+    ratios = [once.median / seconds for seconds in results["shardmill"].seconds]
+    print(
+        f"{spread(ratios)} times as fast as going through ds_to_universal, which took "
+        f"{once.median:.1f} s and {once.peak_rss_mb:,.0f} MB in one round.\n"
+    )
+
+
+def latency(bench: Bench) -> None:
+    with proxy_process(bench.minio.port, latency=LATENCY) as port:
+        results = compare(bench.to_universal(port)[:2])
+    report(f"With {LATENCY * 1000:.0f} ms a request", results, "streamed copy")
+
+
+def large(bench: Bench) -> None:
+    """On a far store, so that the workers wait for it and not for each other's CPU."""
+    tag = trained.gpt2(2)
+    check = bench.checked_by(lambda folder: trained.is_export_of(tag, folder, torch.float32))
+    command = [*CONVERT, bench.uploaded(tag), bench.out, "--format=safetensors", "--workers"]
+    with proxy_process(bench.minio.port, latency=10 * LATENCY) as port:
+        env = bench.minio.variables(port)
+        racing = [Contender(f"--workers {n}", [*command, n], check, env=env) for n in (1, 4)]
+        results = compare(racing, 1, warm_up=False)
+    report(f"One file of 498 MB, with {LATENCY * 10_000:.0f} ms a request", results, "--workers 1")
+
+
+def ranks(bench: Bench) -> None:
+    def has_weights(dtype: torch.dtype, folder: Path) -> bool:
+        return many_ranks.is_weights(load_file(folder / "model.safetensors"), dtype)
+
+    cases = {
+        "--format safetensors": partial(has_weights, torch.float32),
+        "--format safetensors --dtype bf16": partial(has_weights, torch.bfloat16),
+        "--format zero --stage 2 --dp 8": partial(many_ranks.is_stage2, ranks=8),
+        "--format zero --stage 2 --dp 256": partial(many_ranks.is_stage2, ranks=256),
+    }
+    command = [*CONVERT, bench.uploaded(many_ranks.gpt2_on_many_ranks()), bench.out, "--json"]
+    racing = [
+        Contender(flags, [*command, *flags.split()], bench.checked_by(is_right))
+        for flags, is_right in cases.items()
     ]
-    if part == "direct":
-        subprocess.run([*CONVERT, source, whole := f"{bucket}/universal", "--quiet"], check=True)
-        found += [
-            Contender(name, [*peers, mode, origin, out], check, env=env)
-            for name, mode, origin, check in [
-                ("streamed copy of the output", "copy", whole, converted),
-                ("UploadPartCopy, and a read for the CRCs", "parts", source, copied),
-                ("download, ds_to_universal, upload", "convert", source, converted),
-            ]
-        ]
-    return found
+    rows = []
+    for name, found in compare(racing, 1, warm_up=False).items():
+        stats = json.loads(found.stdout[0])["result"]["stats"]
+        figures = [stats["requests"], stats["bytes_read"] / 1e6, found.peak_rss_mb]
+        rows.append([f"`{name}`", *(f"{figure:,.0f}" for figure in figures), spread(found.seconds)])
+    title = "GPT-2 124M (1,493 MB), from stage 3 on 256 ranks"
+    print(
+        markdown_table([title, "All requests", "MB read", "Peak MB", "Seconds"], rows), end="\n\n"
+    )
+
+
+PARTS = {part.__name__: part for part in (direct, latency, large, ranks)}
 
 
 def main(parts: list[str]) -> None:
+    chosen = [PARTS[name] for name in parts]
     with services.hermetic_cloud(), scratch_folder() as scratch, services.minio(scratch) as minio:
         # shardmill signs no bodies over TLS or loopback, so the peers are spared that too.
         os.environ.update(minio.variables(), AWS_UNSIGNED_PAYLOAD="true", **CPU)
-        bucket = minio.new_bucket()
-        asyncio.run(copy(trained.gpt2(2).as_uri(), f"{bucket}/tag"))
-        for part in parts:
-            is_direct = part == "direct"
-            link = (
-                nullcontext(minio.port) if is_direct else proxy_process(minio.port, latency=LATENCY)
-            )
-            with link as port:
-                racing = contenders(part, bucket, scratch, minio.variables(port))
-                results = compare(racing, warm_up=part != "batches")
-            title = "MinIO to MinIO" if is_direct else f"With {LATENCY * 1000:.0f} ms a request"
-            report(title, results, racing[0].name)
-            if is_direct:
-                ratios = results[racing[-1].name].ratios_to(results["shardmill"])
-                print(f"{spread(ratios)} times as fast as going through ds_to_universal.\n")
+        bench = Bench(minio, minio.new_bucket(), scratch)
+        for part in chosen:
+            part(bench)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["direct", "latency", "batches"])
+    main(sys.argv[1:] or list(PARTS))

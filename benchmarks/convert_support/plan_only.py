@@ -12,16 +12,12 @@ from shardmill_workers.storage.blob import BlobStore
 from shardmill_workers.storage.local import LocalStore
 from shardmill_workers.storage.scope import storage_scope
 from shardmill_workers.transfer import fetching, lanes
-from shardmill_workers.transfer.outputs import GATHER_BYTES, Order
 
 SAMPLED_TASKS = 40
 
 
 def reads_of_task(outputs, group, window_bytes):
-    files = [outputs[lane.output] for lane in group.lanes]
-    states = list(map(lanes._LaneState, group.lanes, files, (file.bounds() for file in files)))
-    steps = lanes._steps(states, group.order is Order.INTERLEAVED)
-    windows = lanes._windows(steps, GATHER_BYTES if group.order is Order.GATHERED else window_bytes)
+    _, windows = lanes.windows_of(outputs, group, window_bytes)
     return sum(
         len(fetching._coalesce([r for step in window for r in step[4]])) for window in windows
     )

@@ -284,13 +284,13 @@ def test_a_kill_changes_no_byte(store, tag, expected, victim, moment):
 async def test_a_stale_worker_cannot_change_a_finished_object(store):
     multipart, location = storage.blob_store(store.url).multipart, f"{store.out}/file"
     stale = await multipart.begin(location)
-    stale_tags = [await multipart.put_part(stale, 1, b"stale")]
+    stale_tags = [await multipart.put_part(stale, 1, [b"stale"])]
     await storage.blob_store(store.url).abort_uploads(store.out, lambda _: True)
     own = await multipart.begin(location)
-    await multipart.complete(own, tags := [await multipart.put_part(own, 1, b"right")])
+    await multipart.complete(own, tags := [await multipart.put_part(own, 1, [b"right"])])
     with pytest.raises(UploadLostError):
         await multipart.complete(stale, stale_tags)
-    await asyncio.gather(multipart.put_part(own, 2, b"late"), return_exceptions=True)
+    await asyncio.gather(multipart.put_part(own, 2, [b"late"]), return_exceptions=True)
     await multipart.complete(own, tags)
     store.assert_holds({"file": b"right"})
 

@@ -32,7 +32,7 @@ def tune_process() -> None:
 
 
 def release_memory() -> None:
-    """Hand the buffers of a phase that has ended back to the kernel."""
+    """Hand freed buffers back to the kernel."""
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)
 

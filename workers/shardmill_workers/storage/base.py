@@ -1,16 +1,18 @@
 """The interface that every store implements. Locations are absolute paths or URLs."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import NamedTuple, Self
 
 from shardmill_workers.errors import StorageError
-from shardmill_workers.sizes import MIB
+from shardmill_workers.sizes import KIB, MIB
 
 Buffer = bytes | bytearray | memoryview
 
+ONE_REQUEST_BYTES = 16 * MIB
 PART_BYTES = 8 * MIB
 MOST_PARTS = 10_000
 
@@ -18,6 +20,32 @@ MOST_PARTS = 10_000
 def part_bytes_for(size: int) -> int:
     """The size of all but the last part of an upload. Some stores allow no parts that differ."""
     return max(PART_BYTES, -(-size // (MOST_PARTS * MIB)) * MIB)
+
+
+class Blocks:
+    """Bytes on their way to a store. Few are copied, and none keeps a larger buffer alive."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.closed: deque[Buffer] = deque()
+        self._small = bytearray()
+
+    def add(self, view: memoryview) -> None:
+        self.size += len(view)
+        is_own = isinstance(view.obj, bytes) and len(view.obj) == len(view)
+        if len(view) < (4 * KIB if is_own else 128 * KIB):
+            self._small += view
+            if len(self._small) >= MIB:
+                self.close()
+        else:
+            self.close()
+            self.closed += (view[at : at + PART_BYTES] for at in range(0, len(view), PART_BYTES))
+
+    def close(self) -> deque[Buffer]:
+        if self._small:
+            self.closed.append(self._small)
+            self._small = bytearray()
+        return self.closed
 
 
 class Upload(NamedTuple):

@@ -1,19 +1,23 @@
 """Uploads one object, which appears whole on `finish` or not at all."""
 
 import asyncio
-from collections import deque
 from collections.abc import AsyncIterator, Collection
 from typing import Protocol
 
 from shardmill_workers.concurrency import uninterrupted
 from shardmill_workers.errors import StorageError
-from shardmill_workers.sizes import KIB, MIB, format_size
-from shardmill_workers.storage.base import MOST_PARTS, PART_BYTES, Buffer, Writer, part_bytes_for
+from shardmill_workers.sizes import MIB, format_size
+from shardmill_workers.storage.base import (
+    MOST_PARTS,
+    ONE_REQUEST_BYTES,
+    Blocks,
+    Buffer,
+    Writer,
+    part_bytes_for,
+)
 from shardmill_workers.storage.scope import count_traffic
 
 HELD_BYTES = 24 * MIB
-_ONE_REQUEST_BYTES = 16 * MIB
-_SMALL_BYTES = 128 * KIB
 _ABORT_SECONDS = 5
 
 
@@ -32,11 +36,10 @@ class _AbandonedError(Exception):
 class BlobWriter(Writer):
     def __init__(self, store: Uploader, location: str, size: int | None) -> None:
         self._store, self._location = store, location
-        self._part_bytes = _ONE_REQUEST_BYTES if size is None else part_bytes_for(size)
-        self._held_back = _ONE_REQUEST_BYTES if (size or 0) <= _ONE_REQUEST_BYTES else 0
-        self._written = 0
-        self._blocks: deque[Buffer] = deque()
-        self._small = bytearray()
+        self._part_bytes = ONE_REQUEST_BYTES if size is None else part_bytes_for(size)
+        self._held_back = ONE_REQUEST_BYTES if (size or 0) <= ONE_REQUEST_BYTES else 0
+        self._held = Blocks()
+        self._blocks = self._held.closed
         self._upload: asyncio.Future[None] | None = None
         self._finished = self._aborted = False
         self._supplied, self._taken = asyncio.Event(), asyncio.Event()
@@ -44,12 +47,13 @@ class BlobWriter(Writer):
     async def write(self, *buffers: Buffer) -> None:
         if self._finished or self._aborted:
             raise ValueError(f"{self._location} is closed")
-        for buffer in buffers:
-            self._hold(memoryview(buffer).cast("B") if len(buffer) else memoryview(b""))
-        if self._written > self._part_bytes * MOST_PARTS:
+        for buffer in filter(len, buffers):
+            self._held.add(view := memoryview(buffer).cast("B"))
+            count_traffic(requests=0, bytes_written=len(view))
+        if self._held.size > self._part_bytes * MOST_PARTS:
             limit = format_size(self._part_bytes * MOST_PARTS)
             raise StorageError(f"cannot write {self._location}: it has grown past {limit}")
-        if self._written <= self._held_back:
+        if self._held.size <= self._held_back:
             return
         if self._upload is None:
             lanes = max(1, HELD_BYTES // self._part_bytes)
@@ -63,22 +67,6 @@ class BlobWriter(Writer):
             await self._taken.wait()
         if self._upload.done():
             self._upload.result()
-
-    def _hold(self, view: memoryview) -> None:
-        self._written += len(view)
-        count_traffic(requests=0, bytes_written=len(view))
-        if len(view) < _SMALL_BYTES:  # copied, since a slice would keep its whole buffer alive
-            self._small += view
-            if len(self._small) >= 8 * _SMALL_BYTES:
-                self._close_small()
-            return
-        self._close_small()
-        self._blocks += (view[at : at + PART_BYTES] for at in range(0, len(view), PART_BYTES))
-
-    def _close_small(self) -> None:
-        if self._small:
-            self._blocks.append(self._small)
-            self._small = bytearray()
 
     async def _supply(self) -> AsyncIterator[Buffer]:
         while not self._aborted:
@@ -96,13 +84,13 @@ class BlobWriter(Writer):
     async def finish(self) -> None:
         if self._aborted:
             raise ValueError(f"{self._location} is closed")
-        self._close_small()
+        self._held.close()
         self._finished = True
         self._supplied.set()
         if self._upload is None:
             self._upload = asyncio.ensure_future(self._store.put(self._location, self._blocks))
         else:
-            count_traffic(requests=1 + -(-self._written // self._part_bytes))
+            count_traffic(requests=1 + -(-self._held.size // self._part_bytes))
         await asyncio.shield(self._upload)
         self._blocks.clear()
 
@@ -115,4 +103,4 @@ class BlobWriter(Writer):
                 await uninterrupted(asyncio.wait([upload], timeout=_ABORT_SECONDS))
             if not upload.cancel() and not upload.cancelled():
                 upload.exception()  # reported by write or finish, if anyone was waiting
-        self._blocks, self._small = deque(), bytearray()
+        self._held.close().clear()

@@ -37,9 +37,9 @@ class Multipart(ABC):
         mark = uuid.uuid4().hex
         return Upload(location, await self._begin(location, mark), mark)
 
-    async def put_part(self, upload: Upload, number: int, data: Buffer) -> str:
+    async def put_part(self, upload: Upload, number: int, data: Sequence[Buffer]) -> str:
         """Return the tag by which `complete` knows it."""
-        count_traffic(requests=0, bytes_written=len(data))
+        count_traffic(requests=0, bytes_written=sum(map(len, data)))
         return await self._put_part(upload, number, data)
 
     async def complete(self, upload: Upload, tags: Sequence[str]) -> None:
@@ -60,19 +60,19 @@ class Multipart(ABC):
     async def _begin(self, location: str, mark: str) -> str: ...
 
     @abstractmethod
-    async def _put_part(self, upload: Upload, number: int, data: Buffer) -> str: ...
+    async def _put_part(self, upload: Upload, number: int, data: Sequence[Buffer]) -> str: ...
 
     @abstractmethod
     async def _complete(self, upload: Upload, tags: Sequence[str]) -> None: ...
 
 
-class Blocks(Multipart):
+class AzureBlocks(Multipart):
     """Azure's uploads need no beginning, and cannot be aborted. Only names set them apart."""
 
     async def _begin(self, location: str, mark: str) -> str:
         return mark[:27]  # a blob's blocks must have names of one length, and obstore's have 32
 
-    async def _put_part(self, upload: Upload, number: int, data: Buffer) -> str:
+    async def _put_part(self, upload: Upload, number: int, data: Sequence[Buffer]) -> str:
         name = base64.b64encode(f"{upload.id}{number:05}".encode()).decode()
         query = {"comp": "block", "blockid": name}
         await self._rest.ask(Request("PUT", upload.location, query, body=data))
@@ -82,7 +82,9 @@ class Blocks(Multipart):
         blocks = "".join(f"<Latest>{tag}</Latest>" for tag in tags)
         body = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{blocks}</BlockList>'.encode()
         headers = {self._mark_header: upload.mark}
-        await self._rest.ask(Request("PUT", upload.location, {"comp": "blocklist"}, headers, body))
+        await self._rest.ask(
+            Request("PUT", upload.location, {"comp": "blocklist"}, headers, [body])
+        )
 
 
 class Parts(Multipart):
@@ -99,7 +101,7 @@ class Parts(Multipart):
         query = {"partNumber": number, "uploadId": upload.id}
         return Request("PUT", upload.location, query, self._own_key(), wanted="ETag")
 
-    async def _put_part(self, upload: Upload, number: int, data: Buffer) -> str:
+    async def _put_part(self, upload: Upload, number: int, data: Sequence[Buffer]) -> str:
         return (await self._rest.ask(self._part(upload, number)._replace(body=data))).wanted
 
     async def _complete(self, upload: Upload, tags: Sequence[str]) -> None:
@@ -109,7 +111,7 @@ class Parts(Multipart):
         )
         body = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
         query = {"uploadId": upload.id}
-        await self._rest.ask(Request("POST", upload.location, query, self._own_key(), body))
+        await self._rest.ask(Request("POST", upload.location, query, self._own_key(), [body]))
 
     async def abort(self, location: str, upload: str) -> None:
         with suppress(UploadLostError, MissingObjectError):
@@ -167,7 +169,7 @@ class Parts(Multipart):
 def multipart_for(scheme: str, bucket: str, connection: Connection) -> Multipart:
     rest = Rest(scheme, bucket, connection)
     if scheme == "az":
-        return Blocks(rest, "x-ms")
+        return AzureBlocks(rest, "x-ms")
     return Parts(rest, "x-amz" if scheme == "s3" else "x-goog")
 
 

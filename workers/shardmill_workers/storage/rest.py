@@ -7,7 +7,7 @@ import asyncio
 import os
 import ssl
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 from urllib.parse import quote, urlencode
@@ -38,7 +38,7 @@ class Request(NamedTuple):
     location: str
     query: Mapping[str, object] = {}
     headers: Mapping[str, str] = {}
-    body: Buffer = b""
+    body: Sequence[Buffer] = ()
     wanted: str = ""
     """The element or header without which an answer counts as broken off."""
 
@@ -104,10 +104,14 @@ class Rest:
         url = f"{signer.address}/{quote(locations.split_url(request.location)[2])}"
         if request.query:
             url += f"?{urlencode(request.query, quote_via=quote)}"
-        signer.sign(made := AWSRequest(request.method, url, request.headers, request.body))
+        made = AWSRequest(request.method, url, request.headers)
+        made.headers["Content-Length"] = str(sum(map(len, request.body)))
+        signer.sign(made, request.body)
+        (prepared := made.prepare()).body = request.body or None  # sent block by block, uncopied
+        prepared.headers["Content-Length"] = made.headers["Content-Length"]
         failure = f"cannot {action} {request.location}"
         try:
-            answer = session.send(made.prepare())
+            answer = session.send(prepared)
             is_sound = answer.status_code < 300
             tree = ElementTree.fromstring((is_sound and answer.content.strip()) or "<Empty/>")
         except (BotoCoreError, ElementTree.ParseError) as error:  # its text shows the endpoint

@@ -1,11 +1,13 @@
 """Where each store serves a bucket, and how a request that obstore cannot send is signed."""
 
 import base64
+import hashlib
 import hmac
 import json
 import os
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from email.utils import formatdate
 from functools import partial
 from pathlib import Path
@@ -17,6 +19,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
 from shardmill_workers.errors import PassingStorageError, StorageError
+from shardmill_workers.storage.base import Buffer
 from shardmill_workers.storage.blob_clients import azure_secrets
 from shardmill_workers.storage.google_credentials import google_settings
 from shardmill_workers.storage.s3_access import S3Access, from_environment, is_on
@@ -32,12 +35,19 @@ class Signer(ABC):
     ca_bundle: str | None = None
 
     @abstractmethod
-    def sign(self, request: AWSRequest) -> None: ...
+    def sign(self, request: AWSRequest, body: Sequence[Buffer]) -> None: ...
 
 
-class _WithoutBody(S3SigV4Auth):  # type: ignore[misc]
+class _WithKnownHash(S3SigV4Auth):  # type: ignore[misc]
     def payload(self, request: AWSRequest) -> str:
-        return str(UNSIGNED_PAYLOAD)
+        return str(request.context["hash"])
+
+
+def _sha256(body: Sequence[Buffer]) -> str:
+    digest = hashlib.sha256()
+    for block in body:
+        digest.update(block)
+    return digest.hexdigest()
 
 
 class S3Signer(Signer):
@@ -52,13 +62,13 @@ class S3Signer(Signer):
         found = self._access.credentials()
         return Credentials(found["access_key_id"], found["secret_access_key"], found["token"])
 
-    def sign(self, request: AWSRequest) -> None:
+    def sign(self, request: AWSRequest, body: Sequence[Buffer]) -> None:
         if os.environ.get("AWS_REQUEST_PAYER") == "requester" or is_on("AWS_REQUEST_PAYER"):
             request.headers["x-amz-request-payer"] = "requester"
         if not self._config["skip_signature"]:
             skips_body = self._config.get("unsigned_payload") or is_on("AWS_UNSIGNED_PAYLOAD")
-            kind = _WithoutBody if skips_body else S3SigV4Auth
-            kind(self._credentials(), "s3", self._config["region"]).add_auth(request)
+            request.context["hash"] = UNSIGNED_PAYLOAD if skips_body else _sha256(body)
+            _WithKnownHash(self._credentials(), "s3", self._config["region"]).add_auth(request)
 
 
 class AzureSigner(Signer):
@@ -69,7 +79,7 @@ class AzureSigner(Signer):
         service = f"https://{self._secrets['account_name']}.blob.core.windows.net"
         self.address = f"{self._secrets.get('endpoint', service).rstrip('/')}/{container}"
 
-    def sign(self, request: AWSRequest) -> None:
+    def sign(self, request: AWSRequest, body: Sequence[Buffer]) -> None:
         request.headers["x-ms-date"] = formatdate(usegmt=True)
         request.headers["x-ms-version"] = "2021-08-06"
         url, account = urlsplit(request.url), self._secrets["account_name"]
@@ -78,7 +88,7 @@ class AzureSigner(Signer):
             request.url += f"{'&' if url.query else '?'}{token}"
             return
         own = sorted(item for item in request.headers.items() if item[0].startswith("x-ms-"))
-        length = str(len(request.data or b"") or "")
+        length = str(sum(map(len, body)) or "")
         lines = [request.method, "", "", length, *[""] * 8]  # the standard headers, in order
         lines += [*map(":".join, own), f"/{account}{url.path}"]
         lines += map(":".join, sorted(parse_qsl(url.query)))
@@ -100,7 +110,7 @@ class GoogleSigner(Signer):
         self._federated = google_settings(timeout).get("credential_provider")
         self._credentials: Any = None
 
-    def sign(self, request: AWSRequest) -> None:
+    def sign(self, request: AWSRequest, body: Sequence[Buffer]) -> None:
         token = from_environment("GOOGLE_BEARER_TOKEN")
         if token or not (self._account.get("disable_oauth") or is_on("GOOGLE_SKIP_SIGNATURE")):
             with self._lock:

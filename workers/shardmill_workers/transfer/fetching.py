@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, pairwise
 from operator import attrgetter
 
@@ -29,6 +30,8 @@ from shardmill_workers.transfer.tables import gather_tables, scatter_tables
 
 _REQUEST_BYTES = 8 * MIB
 _SAMPLES_AT_ONCE = 256
+_APART_AT_ONCE = 16
+"""Each connection keeps a buffer of up to 400 kB."""
 
 
 @dataclass(slots=True)
@@ -122,15 +125,15 @@ async def _resolve(reads: list[Late], log: ReadLog, notes: Notes) -> list[tuple[
     ]
 
 
-async def fetch(reads: Sequence[Read], log: ReadLog, notes: Notes) -> None:
-    """Fill in the data and CRC of each read."""
+async def fetch(reads: Sequence[Read], log: ReadLog, notes: Notes, *, apart: bool = False) -> None:
+    """Fill in the data and CRC of each read. If `apart`, no read keeps another's bytes alive."""
     scattered = scatter_tables(read for read in reads if isinstance(read, ScatterRead))
     reads = [*reads, *(read for table in scattered for read in table.reads)]
     late = await _resolve([read for read in reads if isinstance(read, Late)], log, notes)
     reads += (read for _, parts in late for part in parts for read in reads_of(part))
     gathered = gather_tables(read for read in reads if isinstance(read, GatherRead))
     runs = [read for read in reads if isinstance(read, EntryRead)]
-    await _fetch_runs(runs + [run for table in gathered for run in table.runs], log)
+    await _fetch_runs(runs + [run for table in gathered for run in table.runs], log, apart)
     for read, parts in late:
         blocks = [value_of(part, notes) for part in parts]
         read.data = memoryview(blocks[0] if len(blocks) == 1 else b"".join(blocks))
@@ -142,7 +145,17 @@ async def fetch(reads: Sequence[Read], log: ReadLog, notes: Notes) -> None:
         rows.cut(notes)
 
 
-async def _fetch_runs(runs: Sequence[EntryRead], log: ReadLog) -> None:
+async def _fetch_apart(request: _Request, log: ReadLog) -> None:
+    data = await storage.read(request.file, request.start, request.stop - request.start)
+    _distribute(request, data, log)
+    for run in request.runs if len(request.runs) > 1 else ():
+        run.data = memoryview(bytes(run.data))
+
+
+async def _fetch_runs(runs: Sequence[EntryRead], log: ReadLog, apart: bool = False) -> None:
+    if apart:
+        await map_bounded(partial(_fetch_apart, log=log), _coalesce(runs), _APART_AT_ONCE)
+        return
     by_store: defaultdict[tuple[str, ...], list[_Request]] = defaultdict(list)
     for location, alike in groupby(_coalesce(runs), key=attrgetter("file.location")):
         store = locations.split_url(location)[:2] if locations.is_url(location) else ()

@@ -14,17 +14,15 @@ from shardmill_workers.transfer.uploads import PartWriter, Tag, Target
 
 _MOST_FINISHING = 32
 _MOST_FINISHING_BYTES = 40 * MIB
-_FRUGAL_BYTES = 16 * MIB
 
 
 class LaneWriters:
     """Opens each lane's writer at its first write, and lets it finish in the background."""
 
-    def __init__(self, staging: Staging, targets: Mapping[int, Target], *, is_frugal: bool) -> None:
+    def __init__(self, staging: Staging, targets: Mapping[int, Target]) -> None:
         self.tags: list[Tag] = []
         self._staging, self._targets = staging, targets
-        self._most_bytes = _FRUGAL_BYTES if is_frugal else _MOST_FINISHING_BYTES
-        self._writer_bytes = min(storage.traits(staging.files).writer_bytes, self._most_bytes)
+        self._writer_bytes = storage.traits(staging.files).writer_bytes
         self._open: dict[Lane, Writer] = {}
         self._finishing: deque[tuple[asyncio.Future[None], int]] = deque()
 
@@ -52,12 +50,19 @@ class LaneWriters:
         await self._open[lane].finish()
         del self._open[lane]
 
+    async def settle(self) -> None:
+        """Wait for all that is on its way."""
+        await self.drain(0)
+        for writer in self._open.values():
+            if isinstance(writer, PartWriter):
+                await writer.wait(0)
+
     async def drain(self, most: int) -> None:
         finishing = self._finishing
         while finishing and (
             finishing[0][0].done()
             or len(finishing) > most
-            or sum(held for future, held in finishing if not future.done()) > self._most_bytes
+            or sum(held for future, held in finishing if not future.done()) > _MOST_FINISHING_BYTES
         ):
             await finishing[0][0]
             finishing.popleft()

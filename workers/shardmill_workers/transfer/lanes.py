@@ -8,13 +8,14 @@ S3's UploadPartCopy needs runs of 5 MiB, which headers, small tensors and stage-
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
-from itertools import chain
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, NamedTuple, TypedDict
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from shardmill_workers.concurrency import read_ahead
+from shardmill_workers.engines.execution import release_memory
 from shardmill_workers.formats.zip_writer import Patch
 from shardmill_workers.pipeline.plan import Advance, Staging
 from shardmill_workers.storage import Buffer, Traits
@@ -124,11 +125,6 @@ _Step = tuple[Place, _LaneState, int, Part | Patch | None, list[Read]]
 """Its place in the source, its lane and segment, what it writes, and the reads that it needs."""
 
 
-def _steps(states: Sequence[_LaneState], interleaved: bool) -> Iterable[_Step]:
-    streams = [state.steps() for state in states]
-    return heapq.merge(*streams, key=itemgetter(0)) if interleaved else chain(*streams)
-
-
 def _windows(steps: Iterable[_Step], window_bytes: int) -> Iterator[list[_Step]]:
     window: list[_Step] = []
     size = 0
@@ -148,6 +144,37 @@ def _windows(steps: Iterable[_Step], window_bytes: int) -> Iterator[list[_Step]]
         yield window
 
 
+def _gathering_windows(steps: Iterable[_Step]) -> Iterator[list[_Step]]:
+    """A long segment starts a window, or its start and its end would each cost a pass over the
+    ranks."""
+    count = 0
+    last: tuple[_LaneState, int] | None = None
+
+    def long_segments_so_far(step: _Step) -> int:
+        nonlocal count, last
+        _, state, index, _, _ = step
+        if (state, index) != last:
+            last = state, index
+            count += index >= 0 and state.bounds[index + 1] - state.bounds[index] > GATHER_BYTES / 2
+        return count
+
+    for _, some in groupby(steps, long_segments_so_far):
+        yield from _windows(some, GATHER_BYTES)
+
+
+def windows_of(
+    outputs: Mapping[int, Output], group: LaneGroup, window_bytes: int
+) -> tuple[list[_LaneState], Iterator[list[_Step]]]:
+    bounds = {number: outputs[number].bounds() for number in {lane.output for lane in group.lanes}}
+    states = [_LaneState(lane, outputs[lane.output], bounds[lane.output]) for lane in group.lanes]
+    streams = [state.steps() for state in states]
+    if group.order is Order.GATHERED:
+        return states, _gathering_windows(chain(*streams))
+    if group.order is Order.INTERLEAVED:
+        return states, _windows(heapq.merge(*streams, key=itemgetter(0)), window_bytes)
+    return states, _windows(chain(*streams), window_bytes)
+
+
 class Route(NamedTuple):
     source: Traits
     staging: Staging | None
@@ -160,20 +187,21 @@ async def run_lanes(
     outputs: Mapping[int, Output], group: LaneGroup, route: Route, advance: Advance
 ) -> TaskResult:
     source, staging = route.source, route.staging
-    bounds = {number: outputs[number].bounds() for number in {lane.output for lane in group.lanes}}
-    states = [_LaneState(lane, outputs[lane.output], bounds[lane.output]) for lane in group.lanes]
-    steps = _steps(states, group.order is Order.INTERLEAVED)
+    states, unread = windows_of(outputs, group, source.window_bytes)
     log = ReadLog(with_gaps=route.counts_gaps)
     notes = Notes()
     gathers = group.order is Order.GATHERED
-    writers = LaneWriters(staging, route.targets, is_frugal=gathers) if staging else None
+    writers = LaneWriters(staging, route.targets) if staging else None
 
     async def fetched(window: list[_Step]) -> list[_Step]:
-        await fetch([read for step in window for read in step[4]], log, notes)
+        if gathers:  # the last window's uploads and its holes in the heap would come on top
+            if writers:
+                await writers.settle()
+            release_memory()
+        await fetch([read for step in window for read in step[4]], log, notes, apart=gathers)
         return window
 
-    size, ahead = (GATHER_BYTES, 1) if gathers else (source.window_bytes, source.windows_ahead)
-    windows = read_ahead(fetched, _windows(steps, size), ahead)
+    windows = read_ahead(fetched, unread, 1 if gathers else source.windows_ahead)
     try:
         async with aclosing(windows):
             async for window in windows:

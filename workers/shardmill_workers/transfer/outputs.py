@@ -15,7 +15,8 @@ from shardmill_workers.transfer.content import Constant, Content
 
 Segment = Content | Patch
 
-GATHER_BYTES = 56 * MIB
+GATHER_BYTES = 48 * MIB
+"""The most that keeps two workers and their parent within 300 MB."""
 
 
 @dataclass(slots=True)

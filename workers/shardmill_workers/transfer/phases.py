@@ -54,22 +54,23 @@ class Transfer:
         destination: Traits | None,
     ) -> "Transfer":
         """With a destination, the entries that are read get checked; without one, all do."""
-        groups, late_patches = schedule(outputs, source, destination)
+        groups, late_patches, in_parts = schedule(outputs, source, destination)
         pages, tasks = bind(outputs, groups)
         lanes = Counter(lane.output for group in groups for lane in group.lanes)
         seals = seals_of(outputs, late_patches)
-        is_uploaded = destination is not None and not destination.writes_at_offsets
         late = defaultdict[int, list[tuple[int, int]]](list)
-        for seal in seals if is_uploaded else ():
+        for seal in seals if in_parts else ():
             late[seal.output].append((seal.offset, seal.patch.size))
-        shared = [n for n in lanes if destination and (lanes[n] > 1 or n in late_patches)]
+        shared = in_parts or [
+            n for n in lanes if destination and (lanes[n] > 1 or n in late_patches)
+        ]
         return cls(
             pages=pages,
             tasks=tasks,
             sources=Packed(sources),
             seals=Packed(seals) if seals else None,
             shared={n: SharedFile(outputs[n].name, outputs[n].size, late[n]) for n in shared},
-            is_uploaded=is_uploaded,
+            is_uploaded=bool(in_parts),
             source=source,
             writes=destination is not None,
             files=len(outputs),
@@ -88,12 +89,12 @@ class Transfer:
 
     async def _build(self, run: Run, name: str, suffix: str) -> Outcome:
         route = Route(self.source, run.staging if self.writes else None)
-        if not self.is_uploaded:
+        if self.is_uploaded:
+            route = route._replace(targets=await begin_uploads(run, self.shared, suffix))
+        else:
             await map_bounded(
                 lambda f: storage.reserve(run.staging.path(f.name), f.size), self.shared.values(), 4
             )
-        elif self.shared:
-            route = route._replace(targets=await begin_uploads(run, self.shared, suffix))
         copying = Phase(name + suffix, "bytes", _copy, (self.pages, route), self.tasks)
         results = await run.phase(copying)
         found, notes = Notes(), defaultdict[str, dict[str, tuple[float, ...]]](dict)

@@ -1,14 +1,14 @@
 """Cuts outputs into lanes, and deals those into tasks."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from shardmill_workers.formats.zip_writer import Patch
 from shardmill_workers.sizes import GIB, KIB, MIB
 from shardmill_workers.storage import Traits
-from shardmill_workers.storage.base import part_bytes_for
+from shardmill_workers.storage.base import ONE_REQUEST_BYTES, part_bytes_for
 from shardmill_workers.transfer.content import Constant, Content, overlaps, reads_of
 from shardmill_workers.transfer.outputs import GATHER_BYTES, Lane, LaneGroup, Order, Output
 from shardmill_workers.transfer.stripes import Stripe
@@ -26,6 +26,8 @@ _MOST_TASKS_UNSHARED = 4
 """An object of up to this many tasks' bytes is not worth the extra requests of sharing it."""
 _LEAST_PARTS_OF_ZIP = 8
 """In a zip's lane, since one of them may have to go through the store twice."""
+_DEAR_REQUEST_BYTES = 256 * KIB
+"""Where a request costs less than reading this much, read-ahead gains more than gathering."""
 _SAMPLES = 32
 
 
@@ -33,6 +35,8 @@ class Schedule(NamedTuple):
     groups: list[LaneGroup]
     late_patches: dict[int, list[int]]
     """By output: the segments that wait for the CRCs of several lanes."""
+    in_parts: Collection[int] = ()
+    """The outputs whose lanes send parts of an upload, which the job begins and completes."""
 
 
 _Led = tuple[Lane, Content | None, int]
@@ -100,7 +104,7 @@ def _led_by_largest(lane: Lane, output: Output, bounds: Sequence[int]) -> _Led:
 
 def _gains_by_gathering(outputs: Sequence[Output], sizes: Sequence[int], source: Traits) -> bool:
     """Whether large windows would save half the requests, judged by evenly spaced samples."""
-    if source.gap_bytes < 256 * KIB:  # its requests are cheap
+    if source.gap_bytes < _DEAR_REQUEST_BYTES:
         return False
     ends = list(accumulate(sizes, initial=0))
     piecemeal = gathered = 0.0
@@ -134,10 +138,9 @@ def schedule(
     sizes = [output.size for output in outputs]
     total = sum(sizes) + len(sizes) * _FILE_COST_BYTES
     task_bytes = min(max(total // _TASKS, _LEAST_TASK_BYTES), _MOST_TASK_BYTES)
-    least_shared = _MOST_TASKS_UNSHARED * task_bytes
     if gathers := source is not None and _gains_by_gathering(outputs, sizes, source):
         task_bytes = max(2, task_bytes // GATHER_BYTES) * GATHER_BYTES
-    placed, late_patches = [], {}
+    placed, late_patches, in_parts = [], {}, []
     for number, (output, size) in enumerate(zip(outputs, sizes, strict=True)):
         late: list[int] = []
         lanes: list[_Led] = []
@@ -146,16 +149,23 @@ def schedule(
             if gathers:
                 bounds = output.bounds()
                 lanes = [_led_by_largest(lane, output, bounds) for lane, _, _ in lanes]
-        elif destination.shares_uploads and size > least_shared:
+        elif destination.shares_uploads and size > _MOST_TASKS_UNSHARED * task_bytes:
             lanes += _cut_into_parts(number, output, task_bytes, late)
+            in_parts.append(number)
+        elif destination.shares_uploads and gathers and size > ONE_REQUEST_BYTES:
+            in_parts.append(number)  # obstore would hold more, and pay dearly for each small piece
         if late:
             late_patches[number] = late
         for lane, lead, offset in lanes or [
             _led_by_largest(Lane(number, 0, size), output, output.bounds())
         ]:
-            placed.append(
-                (_order_for(lead, gathers), lead.place(offset) if lead else (-1, 0), lane)
-            )
+            order, place = _order_for(lead, gathers), lead.place(offset) if lead else (-1, 0)
+            if order is Order.GATHERED and lead and 2 * lead.size < size:
+                place = (
+                    -1,
+                    0,
+                )  # a file of many tensors goes on where the one before it ends
+            placed.append((order, place, lane))
 
     groups: list[LaneGroup] = []
     cost = held = 0
@@ -173,4 +183,4 @@ def schedule(
             cost = held = 0
         groups[-1].lanes.append(lane)
         cost, held = cost + size + _FILE_COST_BYTES, held + holds
-    return Schedule(groups, late_patches)
+    return Schedule(groups, late_patches, in_parts)

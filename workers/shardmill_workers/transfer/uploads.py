@@ -13,7 +13,7 @@ from shardmill_workers import storage
 from shardmill_workers.concurrency import cancel_and_wait, map_bounded
 from shardmill_workers.pipeline.plan import Advance, Phase, Run, Staging, Task
 from shardmill_workers.storage import Buffer, Writer
-from shardmill_workers.storage.base import Upload, UploadLostError, part_bytes_for
+from shardmill_workers.storage.base import Blocks, Upload, UploadLostError, part_bytes_for
 from shardmill_workers.storage.guard import guarded, permit
 
 _BEGUN_AT_ONCE = 32
@@ -46,18 +46,18 @@ class Target(NamedTuple):
     waiting: str
     """The folder of its scratch objects."""
 
-    async def send(self, index: int, data: Buffer) -> Tag:
+    async def send(self, index: int, blocks: Sequence[Buffer]) -> Tag:
         await permit(self.upload.location)
         multipart = storage.blob_store(self.upload.location).multipart
-        return [self.output, index, await multipart.put_part(self.upload, index + 1, data)]
+        return [self.output, index, await multipart.put_part(self.upload, index + 1, blocks)]
 
 
 class PartWriter(Writer):
-    """Writes a lane of whole parts. It copies them together, so it keeps no read alive."""
+    """Writes a lane of whole parts."""
 
     def __init__(self, target: Target, start: int, tags: list[Tag], held_bytes: int) -> None:
         self._target, self._tags, self._size = target, tags, part_bytes_for(target.file.size)
-        self._index, self._filled, self._part = start // self._size, 0, bytearray()
+        self._index, self._part = start // self._size, Blocks()
         self._late = {index for patch in target.file.late for index in target.file.parts_of(*patch)}
         self._most_sending = max(1, held_bytes // self._size)
         self._sending: deque[asyncio.Future[None]] = deque()
@@ -66,31 +66,32 @@ class PartWriter(Writer):
         for buffer in filter(len, buffers):
             rest = memoryview(buffer).cast("B")
             while rest:
-                if not self._filled:
-                    await self._wait(self._most_sending - 1)
-                    left = self._target.file.size - self._index * self._size
-                    self._part = bytearray(min(self._size, left))
-                taken = min(len(rest), len(self._part) - self._filled)
-                self._part[self._filled : self._filled + taken] = rest[:taken]
-                self._filled, rest = self._filled + taken, rest[taken:]
-                if self._filled == len(self._part):
-                    self._sending.append(asyncio.ensure_future(self._send(self._index, self._part)))
-                    self._index, self._filled, self._part = self._index + 1, 0, bytearray()
+                if not self._part.size:
+                    await self.wait(self._most_sending - 1)
+                due = min(self._size, self._target.file.size - self._index * self._size)
+                taken = min(len(rest), due - self._part.size)
+                self._part.add(rest[:taken])
+                rest = rest[taken:]
+                if self._part.size == due:
+                    sending = self._send(self._index, self._part.close())
+                    self._sending.append(asyncio.ensure_future(sending))
+                    self._index, self._part = self._index + 1, Blocks()
 
-    async def _send(self, index: int, part: bytearray) -> None:
+    async def _send(self, index: int, blocks: Sequence[Buffer]) -> None:
         if index in self._late:
-            await storage.write_file(f"{self._target.waiting}/{index}", part)
+            async with storage.create(f"{self._target.waiting}/{index}", self._size) as writer:
+                await writer.write(*blocks)
         else:
-            self._tags.append(await self._target.send(index, part))
+            self._tags.append(await self._target.send(index, blocks))
 
-    async def _wait(self, most: int) -> None:
+    async def wait(self, most: int) -> None:
         while len(self._sending) > most:
             await self._sending[0]
             self._sending.popleft()
 
     async def finish(self) -> None:
-        assert not self._filled, "a lane ends where a part does"
-        await self._wait(0)
+        assert not self._part.size, "a lane ends where a part does"
+        await self.wait(0)
 
     async def abort(self) -> None:
         """The upload stays open: other tasks share it, and the job ends it if it fails."""
@@ -147,7 +148,7 @@ async def _seal(
     for _, offset, data in fills:
         first, last = max(offset, start), min(offset + len(data), start + len(part))
         part[first - start : last - start] = data[first - offset : last - offset]
-    return await target.send(index, part)
+    return await target.send(index, [part])
 
 
 class _Completion(Writer):
