@@ -2,8 +2,6 @@
 
 import re
 
-from rich import filesize
-
 from shardmill_workers.errors import UsageError
 
 KIB = 1 << 10
@@ -25,4 +23,8 @@ def parse_size(text: str | int, field: str) -> int:
 
 
 def format_size(size: float) -> str:
-    return filesize.decimal(int(size))
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
