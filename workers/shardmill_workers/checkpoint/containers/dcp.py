@@ -60,9 +60,9 @@ class Item(NamedTuple):
     rows: bytes
 
     def boxes(self) -> Iterator[Box]:
-        numbers, axes = array("q", self.rows), len(self.shape)
+        numbers, axes = tuple(array("q", self.rows)), len(self.shape)
         for at in range(0, len(numbers), 2 * axes + 3):
-            row = tuple(numbers[at : at + 2 * axes + 3])
+            row = numbers[at : at + 2 * axes + 3]
             yield Box(row[:axes], row[axes : 2 * axes], row[2 * axes :])
 
 

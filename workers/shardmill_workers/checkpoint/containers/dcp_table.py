@@ -9,30 +9,37 @@ Standard output: the marshalled table.
 Standard error: the number of each pickle as it is begun, and then what is wrong with it.
 """
 
+from __future__ import annotations
+
 import gc
 import io
 import marshal
 import math
-import pickle
-import re
 import resource
 import sys
+from _pickle import Unpickler
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+
+TYPE_CHECKING = False  # every conversion waits for this script, so it imports little
+if TYPE_CHECKING:
+    from typing import Any
 
 CUT_SHORT = "cut short"
 LEAST_SLIMMED_BYTES = 4 << 20
 """A smaller pickle is read as it is, in some 20 times its size."""
 _BLOCK_BYTES = 1 << 17
 _MOST_DIMENSIONS = 64
-_PLACES = b"\x8c\x0cstorage_data" + pickle.MEMOIZE
+_NONE, _POP, _STOP, _LONG_BINPUT, _MEMOIZE = b"N", b"0", b".", b"r", b"\x94"
+_PLACES = b"\x8c\x0cstorage_data" + _MEMOIZE
 
 
 def _fetched(data: bytes) -> list[int]:
     """All the entries of its memo that a pickle uses, and a few that it only seems to."""
+    import re
+
     long_binget, found = re.compile(rb"j(?=(...[\0-\x1f]))", re.DOTALL), set()
     for at in range(0, len(data), _BLOCK_BYTES):
         found.update(long_binget.findall(data, at, at + _BLOCK_BYTES + 4))
@@ -42,6 +49,7 @@ def _fetched(data: bytes) -> list[int]:
 def _between_memos(data: bytes) -> Iterator[list[bytes]]:
     """Cut a pickle at each MEMOIZE, and drop those and its frames."""
     import pickletools
+    import re
 
     counted = b"|".join(rb"\x%02x.{%d}" % (length, length) for length in range(256))
     usual = rb"[()}\]NRabestu\x81\x85-\x89]++|[hK].|[jJ]....|M..|[\x8a\x8c](?:%b)" % counted
@@ -71,13 +79,13 @@ def slimmed(data: bytes) -> io.BytesIO:
     for pieces in _between_memos(data):
         own = slice(bisect_left(fetched, count), bisect_left(fetched, count + len(pieces)))
         for last in fetched[own]:
-            pieces[last - count] += pickle.LONG_BINPUT + last.to_bytes(4, "little")
+            pieces[last - count] += _LONG_BINPUT + last.to_bytes(4, "little")
         stream.write(b"".join(pieces))
         count += len(pieces)
     # The memo is an array that grows to twice an index that it lacks, so have it grow once.
-    growth = pickle.LONG_BINPUT + (last // 2 + 1).to_bytes(4, "little")
+    growth = _LONG_BINPUT + (last // 2 + 1).to_bytes(4, "little")
     stream.seek(0)
-    stream.write(pickle.NONE + growth + pickle.POP)
+    stream.write(_NONE + growth + _POP)
     stream.seek(0)
     return stream
 
@@ -152,7 +160,7 @@ _STAND_INS: dict[str, type] = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(Unpickler):
     def find_class(self, module: str, name: str) -> type:
         if (module, name) == ("torch", "Size"):
             return tuple
@@ -166,7 +174,7 @@ def _load_last(pickles: list[bytes]) -> Any:
     if len(pickles[-1]) < LEAST_SLIMMED_BYTES or pickles[-1][:2] not in (b"\x80\4", b"\x80\5"):
         return _Unpickler(io.BytesIO(pickles.pop())).load()
     data = pickles.pop().replace(_PLACES + b"}", _PLACES + b"ctorch.distributed.\nPlaces\n)R", 1)
-    if not data.endswith(pickle.STOP):
+    if not data.endswith(_STOP):
         raise EOFError
     stream = slimmed(data)
     del data
