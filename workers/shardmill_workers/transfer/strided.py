@@ -15,8 +15,11 @@ from shardmill_workers.transfer.content import PART_BYTES, Content, Derived, Not
 
 _TRANSPOSED_TILE_BYTES = 16 * MIB
 """A transposed tile is read as one run for each of its columns, so it must be large."""
+_LEAST_STRIP_COLUMNS, _STRIP_BYTES = 16, 32 * KIB
 _LEAST_DIRECT_BYTES = 32 * KIB
 """Runs this long are passed on as they are."""
+_LEAST_SLICED_BYTES = KIB
+"""Python joins rows this long at over 3 GB/s, which spares the 0.1 s of importing numpy."""
 GAP_BYTES = 256
 """Reading this many unwanted bytes costs less than following another run."""
 
@@ -81,7 +84,13 @@ class _Tile(NamedTuple):
         view = np.ndarray(
             shape, f"u{width}" if width in (1, 2, 4, 8) else f"V{width}", inputs[0], 0, strides
         )
-        return np.ascontiguousarray(view).reshape(-1).view("uint8").data
+        tile, step = np.empty_like(view, order="C"), shape[-1]
+        if strides[-1] > min(strides):
+            # A transpose is several times as fast in strips that stay in the CPU's cache.
+            step = max(_LEAST_STRIP_COLUMNS, _STRIP_BYTES * step // view.nbytes)
+        for first in range(0, shape[-1], step):
+            tile[..., first : first + step] = view[..., first : first + step]
+        return tile.reshape(-1).view("uint8").data
 
 
 class Strided(Content):
@@ -140,6 +149,9 @@ class Strided(Content):
 
 
 def _side_by_side(rows: int, inputs: list[Buffer], _notes: Notes) -> Buffer:
+    if min(map(len, inputs)) >= rows * _LEAST_SLICED_BYTES:
+        views = [(memoryview(data), len(data) // rows) for data in inputs]
+        return b"".join([view[i * n : i * n + n] for i in range(rows) for view, n in views])
     import numpy as np
 
     tables = [np.frombuffer(data, "uint8").reshape(rows, -1) for data in inputs]
