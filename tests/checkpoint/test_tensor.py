@@ -7,7 +7,7 @@ from itertools import pairwise, product
 import numpy as np
 import pytest
 
-from shardmill_workers.checkpoint.tensor import Tensor, assemble, concatenate, stack
+from shardmill_workers.checkpoint.tensor import Tensor, assemble, concatenate, stack, zeros
 from shardmill_workers.formats.dtypes import DTYPES
 from shardmill_workers.storage import FileInfo
 from shardmill_workers.transfer import strided
@@ -79,7 +79,8 @@ def viewed(chance, tensor, array):
             return tensor.cast(DTYPES[name], ""), by_way_of.astype(name)
         case "pad":
             widths = [(0, chance.randint(0, 3) * (i == axis)) for i in range(array.ndim)]
-            return tensor.pad(axis, length + widths[axis][1]), np.pad(array, widths)
+            shape = tuple(widths[i][1] if i == axis else n for i, n in enumerate(array.shape))
+            return concatenate([tensor, zeros(tensor.dtype, shape)], axis), np.pad(array, widths)
         case "join":
             return concatenate([tensor, tensor], axis), np.concatenate([array, array], axis)
         case "stack":
@@ -141,7 +142,7 @@ VIEWS = {
         lambda a: a.reshape(8, 4, 64, -1)[:, 2].reshape(512, -1).T,
     ),
     "there and back": (
-        lambda t: t.permute(1, 0).pad(0, 1600).permute(1, 0).narrow(1, 0, 1536),
+        lambda t: concatenate([t.permute(1, 0)] * 2).permute(1, 0).narrow(1, 0, 1536),
         lambda a: a,
     ),
 }

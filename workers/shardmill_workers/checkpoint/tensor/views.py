@@ -92,13 +92,6 @@ class Tensor:
         bounds = pairwise(accumulate(lengths, initial=0))
         return [self.narrow(axis, start, stop - start) for start, stop in bounds]
 
-    def pad(self, axis: int, length: int) -> "Tensor":
-        """With zeros after the end, up to this length."""
-        shape = _with(self.shape, axis, length - self.shape[axis])
-        if shape[axis] < 0:
-            raise ValueError(f"{list(self.shape)} is longer than {length} along {axis}")
-        return concatenate([self, zeros(self.dtype, shape)], axis)
-
     def flat_slice(self, start: int, shape: Shape) -> "Tensor":
         """The row-major elements from `start` on, in another shape, with zeros past the end."""
         width = self.dtype.size
