@@ -13,7 +13,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.services/bin
 # Without cached bytecode, each command that a test or benchmark starts would compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test crash-test lint format openapi bench install install-dev clean
+.PHONY: help demo test test-all crash-test lint format openapi bench install install-dev clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile
@@ -21,7 +21,10 @@ help: ## List the targets
 demo: install ## Convert a real DeepSpeed checkpoint through the daemon
 	@$(BIN)/python scripts/demo.py
 
-test: install-dev ## Run the tests; those whose service is missing are skipped
+test: install-dev ## Run the quick tests, which need no service
+	$(BIN)/python -m pytest -m 'not slow' $(PYTEST_ARGS)
+
+test-all: install-dev ## Also run those with live frameworks and services; skip what is missing
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 crash-test: install-dev ## Kill jobs 100 times at seeded random moments

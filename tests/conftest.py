@@ -1,15 +1,19 @@
 """Keeps every test away from real clouds, and lends it blob stores on loopback."""
 
+import signal
 from contextlib import ExitStack
 
 import pytest
 
-from tests.support import services
+from tests.support import services, suites
 
 pytest.register_assert_rewrite("tests.engines.conformance", "tests.pipeline.trees")
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(suites)
+    # A shell's `&` ignores SIGINT, and so would every command that a test interrupts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     stack = ExitStack()
     stack.enter_context(services.hermetic_cloud())
     config.add_cleanup(stack.close)

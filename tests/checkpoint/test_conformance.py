@@ -12,7 +12,7 @@ import pytest
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.errors import DamagedFileError, NotReadyError, ShardmillError
-from shardmill_workers.pipeline.runner import JobControl
+from shardmill_workers.pipeline.runner import JobControl, run_job
 from shardmill_workers.transfer import phases, scheduling
 from tests.support.checkpoints import (
     assert_same_bits,
@@ -28,8 +28,15 @@ from tests.support.frameworks import CASES, Case, dcp_tensors, load_dcp, true_te
 from tests.support.jobs import in_loop, start, stop, until
 
 THOROUGH = [name for name, case in CASES.items() if case.is_thorough]
-every_case = pytest.mark.parametrize("saved", CASES, indirect=True)
-every_reader = pytest.mark.parametrize("saved", THOROUGH, indirect=True)
+
+
+def for_cases(names):
+    marks = {name: [pytest.mark.slow] * CASES[name].is_live for name in names}
+    cases = [pytest.param(name, marks=marks[name]) for name in marks]
+    return pytest.mark.parametrize("saved", cases, indirect=True)
+
+
+every_case, every_reader = for_cases(CASES), for_cases(THOROUGH)
 
 
 @dataclass
@@ -71,8 +78,7 @@ class Saved:
 @pytest.fixture
 def saved(request):
     case = CASES[request.param]
-    is_live = " " in case.made_by
-    return Saved(case, case.folder(request.getfixturevalue("live") if is_live else None))
+    return Saved(case, case.folder(request.getfixturevalue("live") if case.is_live else None))
 
 
 @every_case
@@ -89,7 +95,7 @@ def test_weights_keep_their_names(saved, tmp_path):
     assert verify(saved.run, tmp_path)["ok"]
 
 
-@pytest.mark.parametrize("saved", [n for n in CASES if CASES[n].has_optimizer], indirect=True)
+@for_cases(name for name in CASES if CASES[name].has_optimizer)
 def test_universal(saved, tmp_path):
     convert(saved.run, tmp_path / "out")
     left_out = {*saved.case.tied, *inspect(saved.run)["buffers"]}
@@ -217,8 +223,15 @@ def test_from_and_to_a_blob_store(saved, s3_url, tmp_path):
     saved.assert_true(tmp_path)
 
 
-@pytest.mark.parametrize("saved", ["verl"], indirect=True)
+@for_cases(["verl"])
 def test_the_actor_is_not_taken_for_a_critic_that_is_not_saved_yet(saved, tmp_path):
     for source in (saved.run, saved.step.parent):
         with pytest.raises(ShardmillError):
             convert(source, tmp_path / "out", format="safetensors", model_key="critic")
+
+
+@for_cases(["titan"])
+def test_names_that_transformers_would_not_know_are_pointed_out(saved, tmp_path):
+    request = ConvertRequest(source=str(saved.run), destination=str(tmp_path), format="dcp")
+    asyncio.run(run_job(request, InlineEngine(), control := JobControl()))
+    assert any("torchtitan's names" in warning for warning in control.warnings)

@@ -11,6 +11,8 @@ from shardmill_workers.errors import ShardmillError
 from tests.support.checkpoints import assert_same_bits, convert, read_universal, verify
 from tests.support.models import SIZES, TEXT, build, load, save_run, tensors_in
 
+pytestmark = pytest.mark.slow
+
 EXPERTS = TEXT | {"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 LOCAL_EXPERTS = TEXT | {"num_local_experts": 3, "num_experts_per_tok": 2}
 LATENT = TEXT | {"num_key_value_heads": 4, "q_lora_rank": 6, "kv_lora_rank": 5, "v_head_dim": 4}

@@ -11,6 +11,8 @@ from transformers import AutoTokenizer
 
 from tests.corpus.samples import shuffled, texts
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [*texts(300), "<|endoftext|> [SEP] </s> <mask>", "word " * 3000]
 CASES = {  # the engine that runs, the dtype, the end token and its flag
     "openai-community/gpt2": ("fastokens", "uint16", 50256, None),

@@ -9,10 +9,6 @@ from tests.checkpoint.conftest import live  # noqa: F401
 from tests.support.checkpoints import DATA
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: left out of the quick suite")
-
-
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

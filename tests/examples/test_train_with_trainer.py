@@ -11,6 +11,8 @@ from tokenizers import Tokenizer, models
 from tests.corpus.samples import json_lines, texts
 from tests.support.jobs import shardmill
 
+pytestmark = pytest.mark.slow
+
 
 def must(*arguments):
     done = shardmill(*arguments)

@@ -10,6 +10,8 @@ from shardmill.loader import TokenLoader
 from shardmill.loader.trainer import STATE_FILE, Tokens, TokenTrainer
 from tests.support.datasets import random_sequences, write_dataset
 
+pytestmark = pytest.mark.slow
+
 LENGTH = 12
 DOCUMENTS = random_sequences(30, longest=9, vocabulary=37)
 

@@ -7,6 +7,7 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.support import postgres, services
@@ -30,6 +31,7 @@ def resolve_compose_file(secrets):
     return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.slow
 def test_compose_has_no_default_secret():
     for missing in SECRETS:
         done = resolve_compose_file({name: SECRETS[name] for name in SECRETS.keys() - {missing}})

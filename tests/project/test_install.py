@@ -12,6 +12,8 @@ import pytest
 
 from tests.support.checkpoints import DATA, assert_universal_is_true
 
+pytestmark = pytest.mark.slow
+
 REPOSITORY = Path(__file__).parents[2]
 CASE = "z2-plain-dp3"
 OFFLINE = ("--quiet", "--no-deps", "--no-build-isolation", "--no-index")

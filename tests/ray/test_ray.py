@@ -19,6 +19,7 @@ CASES = sorted(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("cases", CASES, ids=lambda file: file.stem)
 def test_in_isolation(cases, tmp_path):

@@ -28,6 +28,10 @@ class Case:
     """Whether it also gets the slower tests, which one case of each reader does."""
     tied: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def is_live(self):
+        return " " in self.made_by
+
     def folder(self, live):
         script, *options = self.made_by.split()
         return live.made(script, *options) if options else DATA / script
