@@ -1,6 +1,6 @@
 """Conversion on a local disk, beside `cp -r` and DeepSpeed's scripts.
 
-python -m benchmarks.convert [z2] [z3] [weights] [tp]
+python -m benchmarks.convert [start] [z2] [z3] [weights] [tp]
 """
 
 import subprocess
@@ -43,6 +43,14 @@ def to_universal(tag: Path, out: Path) -> list[Contender]:
     ]
 
 
+def planning(tag: Path, out: Path) -> list[Contender]:
+    ours, theirs = [*CONVERT, tag, out, "--dry-run"], [*PEER_TO_UNIVERSAL, "--help"]
+    return [
+        Contender("shardmill --dry-run", ours, lambda said: f"{out}/zero/" in said),
+        Contender("ds_to_universal --help", theirs, lambda said: "--input_folder" in said, env=CPU),
+    ]
+
+
 def reshard(tag: Path, out: Path) -> Contender:
     checked = out.with_name("checked")
 
@@ -69,6 +77,9 @@ def to_weights(tag: Path, out: Path, dtype: str, flag: str) -> list[Contender]:
 def main(parts: list[str]) -> None:
     with scratch_folder() as scratch:
         out = scratch / "out"
+        if "start" in parts:
+            results = compare(planning(trained.gpt2(2), out), 5)
+            report("GPT-2 124M, starting and planning", results, "shardmill --dry-run")
         for stage in (2, 3):
             if f"z{stage}" in parts:
                 tag = trained.gpt2(stage)
@@ -88,4 +99,4 @@ def main(parts: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["z2", "z3", "weights", "tp"])
+    main(sys.argv[1:] or ["start", "z2", "z3", "weights", "tp"])
