@@ -9,6 +9,7 @@ from shardmill_workers.formats.inert import ORDERED_DICT, Global, Instance, Orde
 
 _PROTOCOL = 2  # the only one that `torch.load(weights_only=True)` reads
 _BATCH = 1000
+_PLAIN = frozenset((int, str, bool, tuple, list, dict))
 
 
 class _InertPickler(pickle._Pickler):
@@ -19,20 +20,22 @@ class _InertPickler(pickle._Pickler):
 
     def __init__(self, stream: io.BytesIO, persistent: Callable[[Any], Any]) -> None:
         super().__init__(stream, _PROTOCOL)
-        self._persistent = persistent
+        self._persistent, self.write = persistent, stream.write  # this protocol has no frames
         self._shared: dict[Any, Any] = {}
 
     def persistent_id(self, value: Any) -> Any:
         return self._persistent(value)
 
     def save(self, value: Any, save_persistent_id: bool = True) -> None:
-        if type(value) in (str, Global):
+        if (kind := type(value)) is str or kind is Global:
             # Equal names are written once, so the bytes do not depend on object identity.
             value = self._shared.setdefault(value, value)
-        if not isinstance(value, Global | Instance | Ordered):
-            super().save(value, save_persistent_id)  # type: ignore[misc]
-        elif known := self.memo.get(id(value)):
+        if known := self.memo.get(id(value)):
             self.write(self.get(known[0]))
+        elif kind in _PLAIN:  # the general way takes twice as long
+            self.dispatch[kind](self, value)  # type: ignore[arg-type]
+        elif not isinstance(value, (Instance, Global, Ordered)):
+            super().save(value, save_persistent_id)  # type: ignore[misc]
         elif isinstance(value, Global):
             self._save_name(value)
         elif isinstance(value, Ordered):
@@ -41,8 +44,9 @@ class _InertPickler(pickle._Pickler):
             self._set_states(value.states)
         else:
             self._save_call(value, value)
-            self._fill(((item,) for item in value.appended), pickle.APPENDS)
-            self._fill(value.assigned, pickle.SETITEMS)
+            if value.appended or value.assigned:
+                self._fill(((item,) for item in value.appended), pickle.APPENDS)
+                self._fill(value.assigned, pickle.SETITEMS)
             self._set_states(value.states)
 
     def _save_name(self, name: Global) -> None:
