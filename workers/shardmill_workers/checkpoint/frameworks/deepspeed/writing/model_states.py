@@ -83,7 +83,7 @@ def _stage3_files(tree: dict[str, Any], shard: ModelSlice, spec: ZeroSpec, mp: i
     for rank in range(spec.dp):
         if tree.get(AUTOEP_KEY):
             template = TorchTemplate(_with_own_experts(tree, spec, rank))
-        segments = template.segments(partial(_content_for, rank, spec.dp))
+        segments = template.lazy_segments(partial(_content_for, rank, spec.dp))
         outputs.append(Output(model_file_name(mp, rank), segments))
     return outputs
 
