@@ -11,6 +11,7 @@ from shardmill_workers.errors import ShardmillError
 from shardmill_workers.pipeline import lease, written
 from shardmill_workers.pipeline.lease import TakenError, TakenOverError
 from shardmill_workers.pipeline.runner import JobControl, discard_job
+from shardmill_workers.storage.blob import BlobStore
 from tests.pipeline.trees import NEW, OLD, OWNS, assert_holds, below
 from tests.support.files import read_tree, write_tree
 from tests.support.jobs import in_loop, start, stop, until
@@ -79,6 +80,38 @@ async def test_a_displaced_attempt_cannot_touch_its_successors_output(
     with pytest.raises(TakenOverError):
         await stale
     assert_holds(store_url, below("out", OLD))
+
+
+@pytest.mark.parametrize("late", ["/a.bin", "/state.json"])
+@pytest.mark.parametrize("any_store", ["s3", "azure", "gcs"], indirect=True)
+@in_loop
+async def test_an_upload_that_arrives_late_replaces_nothing(
+    any_store, source, script, tmp_path, monkeypatch, late
+):
+    put, on_the_way, may_arrive = BlobStore.put, asyncio.Event(), asyncio.Event()
+
+    async def put_late(store, location, *rest):
+        if location.endswith(late) and not on_the_way.is_set():
+            on_the_way.set()
+            await may_arrive.wait()
+        await put(store, location, *rest)
+
+    monkeypatch.setattr(BlobStore, "put", put_late)
+    write_tree(tmp_path / "changed", OLD)
+    stale = start(request := Copy(source=source, destination=any_store), ENGINE, JobControl("job"))
+    await until(on_the_way.is_set, stale)
+    script.order("hold", "sub/gone.bin")
+    changed = replace(request, source=f"{tmp_path}/changed", script=script)
+    job = start(changed, InlineEngine(1), control := JobControl("job", attempt=2))
+    await until(script.holding, job)
+    may_arrive.set()
+    with pytest.raises(TakenOverError):
+        await stale
+    await stop(job, control)
+    script.release()
+    result = await start(changed, ENGINE, JobControl("job", attempt=3))
+    assert result["stats"]["skipped_tasks"] == 2
+    assert_holds(any_store, OLD)
 
 
 @in_loop

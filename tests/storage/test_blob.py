@@ -8,12 +8,12 @@ from contextlib import contextmanager
 import pytest
 
 from shardmill_workers import storage
-from shardmill_workers.errors import StorageError
+from shardmill_workers.errors import ShardmillError, StorageError
 from shardmill_workers.sizes import GIB, MIB
 from shardmill_workers.storage import blob
 from shardmill_workers.storage.base import MOST_PARTS, part_bytes_for
 from shardmill_workers.storage.request_slots import LEAST_REQUESTS, MOST_REQUESTS, requests_for
-from tests.support import services
+from tests.support import gcs, services
 from tests.support.files import read_tree, write_tree
 from tests.support.jobs import in_loop, until
 from tests.support.proxy import FAULTS, proxy
@@ -133,40 +133,57 @@ def test_an_object_is_copied_inside_the_store_whatever_its_size(store, monkeypat
     assert read_tree(f"{url}/to") == files
 
 
+@pytest.mark.parametrize("is_there", [False, True])
 @in_loop
-async def test_of_racing_conditional_writes_one_wins(store):
+async def test_a_confirmed_write_never_replaces_what_came_after(store, is_there):
     url, _ = store
-    bucket, lease, revision = storage.blob_store(url), f"{url}/lease", None
-    assert await bucket.read_revision(lease) is None
-    for turn in range(2):
-        offers = [b"%d %d" % (turn, rival) for rival in range(6)]
-        outcomes = await asyncio.gather(*(bucket.put_if(lease, one, revision) for one in offers))
-        (winner,) = [pair for pair in zip(offers, outcomes, strict=True) if pair[1]]
-        assert await bucket.put_if(lease, b"late", revision) is None
-        assert await bucket.read_revision(lease) == winner
-        revision = winner[1]
+    bucket, answers = storage.blob_store(url), [True] * is_there
+
+    async def confirm():
+        if not answers:
+            raise ShardmillError("displaced")
+        await bucket.put(f"{url}/file", [b"of the next owner"])
+        answers.pop()
+
+    write_tree(url, {"file": b"old" if is_there else b"of the next owner"})
+    with pytest.raises(ShardmillError, match="displaced"):
+        await bucket.put(f"{url}/file", [b"late"], confirm)
+    assert read_tree(url) == {"file": b"of the next owner"}
 
 
+async def still_owner():
+    pass
+
+
+@pytest.mark.parametrize("fault", [None, "lose_answer"])
 @in_loop
-async def test_a_conditional_write_whose_answer_is_lost_has_won(store):
+async def test_a_confirmed_write_makes_and_replaces_an_object(store, fault):
     url, through_proxy = store
-    lease, revision = f"{url}/lease", None
-    for data in (b"taken", b"renewed"):
-        with through_proxy(script=at_first_try("lose_answer", "^PUT")) as running:
-            revision = await storage.blob_store(url).put_if(lease, data, revision)
-        assert running.faults["lose_answer"] == 1
-        assert await storage.blob_store(url).read_revision(lease) == (data, revision)
+    for data in (LARGE[: 16 * MIB], LARGE[1 : 16 * MIB], b""):
+        with through_proxy(script=at_first_try(fault, "^PUT")):
+            await storage.blob_store(url).put(f"{url}/file", [data], still_owner)
+        assert read_tree(url) == {"file": data}
 
 
-@pytest.mark.parametrize("store", ["azure", "gcs"], indirect=True)  # MinIO does bring it back
+@pytest.mark.parametrize("status", [501, 400])
 @in_loop
-async def test_a_removed_object_is_not_brought_back_by_a_conditional_write(store):
-    url, _ = store
-    bucket, lease = storage.blob_store(url), f"{url}/lease"
-    revision = await bucket.put_if(lease, b"taken", None)
-    await storage.delete([lease])
-    assert await bucket.put_if(lease, b"renewed", revision) is None
-    assert read_tree(url) == {}
+async def test_a_store_that_refuses_conditions_is_written_without(
+    gcs_service, gcs_url, monkeypatch, status
+):
+    put, refused = gcs_service._put, []
+
+    def put_plainly(request, *rest):
+        if "x-goog-if-generation-match" not in request.headers:
+            return put(request, *rest)
+        refused.append(request)
+        return gcs.error(status, "NotImplemented")
+
+    monkeypatch.setattr(gcs_service, "_put", put_plainly)
+    for name in "ab":
+        refused.clear()
+        await storage.blob_store(gcs_url).put(f"{gcs_url}/{name}", [b"."], still_owner)
+        assert len(refused) == (3 if name == "a" else 0)
+    assert read_tree(gcs_url) == {"a": b".", "b": b"."}
 
 
 def test_a_key_with_a_control_character_is_named(s3_service, s3_url):

@@ -12,6 +12,7 @@ from shardmill_workers.errors import DamagedFileError, StorageError
 from shardmill_workers.formats.small_files import VersionedJson
 from shardmill_workers.sizes import GIB
 from shardmill_workers.storage import locations
+from shardmill_workers.storage.guard import Confirm
 from shardmill_workers.storage.os_errors import explained
 from shardmill_workers.storage.scope import require_allowed
 
@@ -56,16 +57,21 @@ def encode(document: Document) -> bytes:
     return _FORMAT.dump(document, indent=None)
 
 
-async def write(location: str, document: Document, *, durable: bool = False) -> None:
+async def write(location: str, document: Document, confirm: Confirm | None = None) -> None:
+    """With `confirm`, a local file is synced, and an object is written on a condition."""
     data = encode(document)
     if locations.is_url(location):
         # A request that is dropped may still arrive, after the work area has been removed.
-        await with_grace(storage.blob_store(location).put(location, [data]), _GRACE_SECONDS)
+        await with_grace(
+            storage.blob_store(location).put(location, [data], confirm), _GRACE_SECONDS
+        )
         return
     require_allowed(location)
     with explained("write", location):
         await uninterrupted(
-            asyncio.to_thread(replace_file, location, data, f"{location}.tmp", durable=durable)
+            asyncio.to_thread(
+                replace_file, location, data, f"{location}.tmp", durable=bool(confirm)
+            )
         )
 
 

@@ -177,7 +177,7 @@ class Lease(NamedTuple):
     async def write(self, name: str, document: Document) -> None:
         """Write a file of the area, and take it back if the lease was lost meanwhile."""
         location = locations.join(self.area, name)
-        await documents.write(location, {**document, "token": self.token}, durable=True)
+        await documents.write(location, {**document, "token": self.token}, self.verify)
         if not await self.is_held():
             found = await documents.read(await storage.stat(location))
             if found and found.get("token") == self.token:

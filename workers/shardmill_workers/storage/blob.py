@@ -7,11 +7,10 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import obstore
-from obstore.exceptions import AlreadyExistsError, PreconditionError
 
 from shardmill_workers.concurrency import map_bounded, read_ahead
 from shardmill_workers.errors import PassingStorageError, StorageError
@@ -32,8 +31,13 @@ from shardmill_workers.storage.base import (
 )
 from shardmill_workers.storage.blob_clients import UPLOAD_PAUSE_SECONDS, Client, needs_obstore
 from shardmill_workers.storage.blob_connection import Connection
-from shardmill_workers.storage.blob_errors import CopyPendingError, CopyTooLargeError, DeniedError
+from shardmill_workers.storage.blob_errors import (
+    CopyPendingError,
+    CopyTooLargeError,
+    DeniedError,
+)
 from shardmill_workers.storage.blob_writer import HELD_BYTES, BlobWriter
+from shardmill_workers.storage.guard import Confirm
 from shardmill_workers.storage.network import MissingObjectError
 from shardmill_workers.storage.request_slots import LEAST_REQUESTS, MOST_REQUESTS
 from shardmill_workers.storage.scope import count_traffic, note_doubtful_upload
@@ -48,13 +52,7 @@ T = TypeVar("T")
 
 ONE_COPY_BYTES = 256 * MIB
 COPY_PART_BYTES = 128 * MIB
-
-
-class Revision(NamedTuple):
-    """An object as one write left it. S3 and Azure compare the ETag, GCS the generation."""
-
-    e_tag: str | None
-    version: str | None
+_CONDITIONAL_TRIES = 3
 
 
 def _key(location: str) -> str:
@@ -80,6 +78,7 @@ class BlobStore(Store):
     def __init__(self, scheme: str, bucket: str) -> None:
         self._scheme, self._bucket = scheme, bucket
         self._connection = Connection(scheme, bucket)
+        self._has_conditions = True
         with suppress(StorageError):  # the first request will tell what the settings lack
             self.traits = replace(self.traits, shares_uploads=not needs_obstore(scheme))
 
@@ -149,43 +148,34 @@ class BlobStore(Store):
     def create(self, location: str, size: int | None) -> Writer:
         return BlobWriter(self, location, size)
 
-    async def put(self, location: str, blocks: Collection[Buffer]) -> None:
-        def send(client: Client) -> Awaitable[object]:
-            return obstore.put_async(client, _key(location), iter(blocks), use_multipart=False)
+    async def put(
+        self, location: str, blocks: Collection[Buffer], confirm: Confirm | None = None
+    ) -> None:
+        """With `confirm`, replace only an object that was there when that call last passed.
 
-        await self._ask("write", location, send, body_bytes=sum(map(len, blocks)))
-
-    async def read_revision(self, location: str) -> tuple[bytes, Revision] | None:
-        """A small object whole, and what `put_if` needs to replace it; None if there is none."""
-
-        async def get(client: Client) -> tuple[bytes, Revision]:
-            answer = await obstore.get_async(client, _key(location))
-            revision = Revision(answer.meta["e_tag"], answer.meta["version"])
-            return bytes(await answer.bytes_async()), revision
-
-        with suppress(MissingObjectError):
-            return await self._ask("read", location, get)
-        return None
-
-    async def put_if(self, location: str, data: bytes, old: Revision | None) -> Revision | None:
-        """Write a small object if it is still `old`, or, given None, absent; else return None.
-
-        No other write may have the same `data`. It is how a write whose answer was lost is
-        recognized, and on S3 the ETag is its hash. A store that lacks conditions raises
-        `NotImplementedByStoreError`, or ignores them; MinIO does so once the object is removed.
+        So a request that arrives late cannot replace what the destination's next owner wrote.
         """
-        mode: Any = {k: v for k, v in old._asdict().items() if v} if old else "create"
+        key, is_refused = _key(location), False
 
-        async def send(client: Client) -> Revision | None:
-            with suppress(AlreadyExistsError, PreconditionError):
-                done = await obstore.put_async(client, _key(location), data, mode=mode)
-                return Revision(done["e_tag"], done["version"])
-            return None
+        def send(client: Client, mode: object) -> Awaitable[object]:
+            options: Any = {"mode": mode, "use_multipart": False}
+            return obstore.put_async(client, key, iter(blocks), **options)
 
-        if written := await self._ask("write", location, send):
-            return written
-        found = await self.read_revision(location)
-        return found[1] if found and found[0] == data else None
+        write = partial(self._ask, "write", location, send, body_bytes=sum(map(len, blocks)))
+        if confirm is not None and self._has_conditions:
+            condition: object = "create"
+            for _ in range(_CONDITIONAL_TRIES):
+                try:  # a refusal may come as a broken connection or a 501, which are retried
+                    await write(condition, once=True)
+                    return
+                except StorageError as error:
+                    is_refused, condition = not isinstance(error, PassingStorageError), "create"
+                with suppress(MissingObjectError):
+                    old = await self._ask("read", location, obstore.head_async, key)
+                    condition = {name: old[name] for name in ("e_tag", "version") if old[name]}
+                await confirm()
+        await write(None)
+        self._has_conditions &= not is_refused
 
     async def put_in_parts(
         self, location: str, blocks: AsyncIterator[Buffer], part_bytes: int, lanes: int
@@ -297,7 +287,8 @@ class BlobStore(Store):
         request: Callable[..., Awaitable[T]],
         *arguments: object,
         body_bytes: int = 0,
+        once: bool = False,
     ) -> T:
         return await self._connection.ask(
-            action, location, lambda client: request(client, *arguments), body_bytes
+            action, location, lambda client: request(client, *arguments), body_bytes, once
         )

@@ -87,7 +87,13 @@ def _require_sendable(name: str, value: str) -> None:
 
 
 def new_client(
-    scheme: str, bucket: str, s3: S3Access | None, timeout: float, patience: int, signed: bool
+    scheme: str,
+    bucket: str,
+    s3: S3Access | None,
+    timeout: float,
+    patience: int,
+    signed: bool,
+    once: bool = False,
 ) -> Client:
     """`patience` multiplies the time-out; with 0, retries end soon. May block, for credentials."""
     _require_sendable_variables(scheme)
@@ -109,7 +115,7 @@ def new_client(
             options["root_certificate"] = Path(s3.ca_bundle).expanduser().read_bytes()
     pause = timedelta(seconds=UPLOAD_PAUSE_SECONDS if patience > 1 else _PAUSE_SECONDS)
     retries = {
-        "max_retries": 1000 if patience else 6,
+        "max_retries": 0 if once else 1000 if patience else 6,
         "retry_timeout": timedelta(seconds=min(2 * timeout, 240)),  # a signature lasts 5 minutes
         "backoff": {"init_backoff": pause, "max_backoff": timedelta(seconds=4), "base": 3},
     }

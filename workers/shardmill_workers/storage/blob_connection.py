@@ -33,13 +33,20 @@ class Connection:
         self.timeout = timeout_seconds()
         self._s3: S3Access | None = None
         self._lock = threading.Lock()
-        self._clients: dict[tuple[int, bool], Client] = {}
+        self._clients: dict[tuple[int, bool, bool], Client] = {}
         self._slots = RequestSlots()
         self._has_answered = False
         self._signs_reads = True
 
-    async def ask(self, action: str, location: str, request: Request[T], body_bytes: int = 0) -> T:
-        """Send a request that is safe to repeat.
+    async def ask(
+        self,
+        action: str,
+        location: str,
+        request: Request[T],
+        body_bytes: int = 0,
+        once: bool = False,
+    ) -> T:
+        """Send a request that is safe to repeat, or with `once`, one that is not.
 
         obstore retries until the same deadline, so nothing that it has retried is repeated here.
         It leaves a listing that breaks off, a deletion whose answer is lost, and a busy answer
@@ -48,13 +55,15 @@ class Connection:
 
         async def attempt() -> T:
             async with self._slots.one():
-                return await self.send(action, location, request, body_bytes)
+                return await self.send(action, location, request, body_bytes, once)
 
-        return await retried(attempt, 2 * self.timeout)
+        return await (attempt() if once else retried(attempt, 2 * self.timeout))
 
-    async def send(self, action: str, location: str, request: Request[T], body_bytes: int) -> T:
+    async def send(
+        self, action: str, location: str, request: Request[T], body_bytes: int, once: bool = False
+    ) -> T:
         """Send a request, and again only if it was turned away before it had any effect."""
-        send = partial(self._send_once, action, location, request, body_bytes)
+        send = partial(self._send_once, action, location, request, body_bytes, once)
         if self._scheme != "s3":
             return await send(True)
         access = await self.s3_access()
@@ -85,7 +94,13 @@ class Connection:
         return answer
 
     async def _send_once(
-        self, action: str, location: str, request: Request[T], body_bytes: int, signed: bool
+        self,
+        action: str,
+        location: str,
+        request: Request[T],
+        body_bytes: int,
+        once: bool,
+        signed: bool,
     ) -> T:
         # The time-out runs while a body is being sent, so large bodies get a more patient client.
         # Until the store has answered, the client is hasty, so that a wrong endpoint is soon told.
@@ -94,9 +109,9 @@ class Connection:
             patience = 4 << (body_bytes // (32 * MIB)).bit_length()
         count_traffic()
         try:
-            client = self._clients.get((patience, signed))
+            client = self._clients.get((patience, signed, once))
             answer = await request(
-                client or await asyncio.to_thread(self._connect, patience, signed)
+                client or await asyncio.to_thread(self._connect, patience, signed, once)
             )
         except BLOB_ERRORS as error:
             failure = explain(error, action, location)
@@ -125,15 +140,15 @@ class Connection:
                 self._s3 = moved
             return self._s3 is not used
 
-    def _connect(self, patience: int, signed: bool) -> Client:
+    def _connect(self, patience: int, signed: bool, once: bool) -> Client:
         with self._lock:
-            if (patience, signed) not in self._clients:
-                self._clients[patience, signed] = self._naming_bucket(
+            if (patience, signed, once) not in self._clients:
+                self._clients[patience, signed, once] = self._naming_bucket(
                     lambda: new_client(
-                        self._scheme, self._bucket, self._s3, self.timeout, patience, signed
+                        self._scheme, self._bucket, self._s3, self.timeout, patience, signed, once
                     )
                 )
-            return self._clients[patience, signed]
+            return self._clients[patience, signed, once]
 
     def _naming_bucket(self, setup: Callable[[], T]) -> T:
         try:

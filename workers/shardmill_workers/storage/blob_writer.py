@@ -15,6 +15,7 @@ from shardmill_workers.storage.base import (
     Writer,
     part_bytes_for,
 )
+from shardmill_workers.storage.guard import Confirm, confirmation
 from shardmill_workers.storage.scope import count_traffic
 
 HELD_BYTES = 24 * MIB
@@ -22,7 +23,9 @@ _ABORT_SECONDS = 5
 
 
 class Uploader(Protocol):
-    async def put(self, location: str, blocks: Collection[Buffer]) -> None: ...
+    async def put(
+        self, location: str, blocks: Collection[Buffer], confirm: Confirm | None
+    ) -> None: ...
 
     async def put_in_parts(
         self, location: str, blocks: AsyncIterator[Buffer], part_bytes: int, lanes: int
@@ -88,7 +91,8 @@ class BlobWriter(Writer):
         self._finished = True
         self._supplied.set()
         if self._upload is None:
-            self._upload = asyncio.ensure_future(self._store.put(self._location, self._blocks))
+            whole = self._store.put(self._location, self._blocks, confirmation())
+            self._upload = asyncio.ensure_future(whole)
         else:
             count_traffic(requests=1 + -(-self._held.size // self._part_bytes))
         await asyncio.shield(self._upload)

@@ -1,12 +1,14 @@
 """Lets the job that owns a destination permit and record what is written there."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
 
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.base import Buffer, Writer
+
+Confirm = Callable[[], Awaitable[None]]
 
 
 class WriteGuard(Protocol):
@@ -15,6 +17,9 @@ class WriteGuard(Protocol):
 
     async def permit(self, location: str) -> None:
         """Called before anyone could see a change to the file. Raises to prevent it."""
+
+    async def confirm(self) -> None:
+        """Called before an object is replaced. Raises unless the job is the owner right now."""
 
     def record(self, location: str, end: int) -> None:
         """Called once the file is finished up to byte `end`."""
@@ -35,6 +40,10 @@ def guarding_writes(guard: WriteGuard | None) -> Iterator[None]:
 async def permit(location: str) -> None:
     if guard := _guard.get():
         await guard.permit(location)
+
+
+def confirmation() -> Confirm | None:
+    return guard.confirm if (guard := _guard.get()) else None
 
 
 def guarded(writer: Writer, location: str, offset: int) -> Writer:
