@@ -2,9 +2,6 @@
 
 import asyncio
 import dataclasses
-import glob
-import os
-import re
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -14,31 +11,22 @@ from functools import partial
 from shardmill_workers import storage
 from shardmill_workers.concurrency import cancel_and_wait, uninterrupted
 from shardmill_workers.errors import ShardmillError
-from shardmill_workers.pipeline import areas, documents, local_places, pointers
+from shardmill_workers.pipeline import areas, local_places, pointers
 from shardmill_workers.pipeline.committer import RECORD, Committer, marker_rank
 from shardmill_workers.pipeline.control import JobControl
 from shardmill_workers.pipeline.documents import Document
 from shardmill_workers.pipeline.journal import Journal
 from shardmill_workers.pipeline.lease import FILES, Lease, TakenOverError, beat_of
+from shardmill_workers.pipeline.leftovers import destination_of, read_state
 from shardmill_workers.pipeline.local_committer import LocalCommitter
 from shardmill_workers.pipeline.plan import Destination, Pointer, Staging
 from shardmill_workers.pipeline.written import TaskGuard, Written
 from shardmill_workers.storage import locations
-from shardmill_workers.storage.scope import has_doubtful_uploads, is_allowed
+from shardmill_workers.storage.scope import has_doubtful_uploads
 
 _LAST_SAVE_SECONDS = 5.0
 _RELEASE_SECONDS = 5.0
 _CLOCK_SLACK_SECONDS = 5.0
-
-
-async def _read_state(area: str) -> Document | None:
-    state = await documents.read(await storage.stat(locations.join(area, areas.STATE)))
-    return state if state and re.fullmatch("[0-9a-f]{32}", str(state.get("stage"))) else None
-
-
-def _destination_of(state: Document, folder: str) -> Destination:
-    owns = state["owns"] if state["owns"] is None else tuple(state["owns"])
-    return Destination(folder, state["overwrite"], tuple(state["markers"]), owns)
 
 
 def _pointers_of(record: Document) -> list[Pointer]:
@@ -88,7 +76,7 @@ class Publication:
 
     async def acquire(self) -> None:
         await self._lease.acquire(self._committer.make_area, self._committer.area_files)
-        self._state = None if self._committer.is_area_new else await _read_state(self._area)
+        self._state = None if self._committer.is_area_new else await read_state(self._area)
         self._record = await self._committer.seize(self._state)
         self._is_cleared = self._state is None
 
@@ -104,7 +92,7 @@ class Publication:
     async def finish_other_commit(self) -> bool:
         """Complete another job's commit, on that job's terms. One that fails is left to undo."""
         if self._state is not None:
-            self._committer.destination = _destination_of(self._state, self._destination.folder)
+            self._committer.destination = destination_of(self._state, self._destination.folder)
         try:
             if is_finished := await self.finish_commit() is not None:
                 self._control.asked_at = None  # that output only looks new
@@ -182,7 +170,7 @@ class Publication:
 
     async def preview(self, fingerprint: str) -> Sequence[str]:
         """Without a lease: refuse what `prepare` would, and return the files that would go."""
-        self._state = await _read_state(self._area)
+        self._state = await read_state(self._area)
         await self._committer.survey(self._state if self._has_plan(fingerprint) else None)
         await pointers.require_writable(self._destination.pointers)
         return self._committer.in_the_way
@@ -253,7 +241,7 @@ class Publication:
                 await self.journal.save()
             return
         # The new owner may have finished, and a late task of this one made the stage again.
-        state = await _read_state(self._area)
+        state = await read_state(self._area)
         if state is None or state["stage"] != locations.name(self._stage):
             stale = [self._stage, beat_of(self._lease.location)]
             entries = await areas.entries(self._area)
@@ -294,33 +282,3 @@ async def claimed(
         yield publication
     finally:
         await publication.leave(quietly=not is_acquired)
-
-
-def _writes_to(state: Document, output: str) -> bool:
-    start = glob.escape(locations.name(output))
-    return any(pattern.startswith(start) for pattern in state["owns"] or ())
-
-
-async def find_areas(output: str, job: str | None) -> list[tuple[Destination, str]]:
-    """Without a plan, find a job's areas, and any that are left with no job's state in them.
-
-    `output` is the destination's folder, or a prefix of names in it. Without a `job`, find the
-    areas of every job that has begun to write it.
-    """
-    folder, parent = await asyncio.to_thread(
-        lambda: (locations.resolve(output), locations.resolve(locations.parent(output)))
-    )
-    candidates = {}
-    beside = areas.beside(folder)
-    if is_allowed(beside) and await asyncio.to_thread(os.path.isdir, beside):
-        candidates[beside] = folder
-    for place in (folder, parent):
-        if is_allowed(place):
-            candidates |= dict.fromkeys(await areas.in_folder(place), place)
-    found = []
-    for area, place in candidates.items():
-        if (state := await _read_state(area)) is None:
-            found += [(Destination(place, False, (), owns=()), area)] if job else []
-        elif state["job"] == job or (not job and (place == folder or _writes_to(state, output))):
-            found.append((_destination_of(state, place), area))
-    return found

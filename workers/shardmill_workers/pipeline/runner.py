@@ -12,9 +12,10 @@ from shardmill_workers import storage
 from shardmill_workers.concurrency import cancel_and_wait, uninterrupted
 from shardmill_workers.engines.base import Engine
 from shardmill_workers.errors import ShardmillError
-from shardmill_workers.pipeline.commit import Publication, claimed, find_areas, unclaimed
+from shardmill_workers.pipeline.commit import Publication, claimed, unclaimed
 from shardmill_workers.pipeline.control import JobControl, JobResult
 from shardmill_workers.pipeline.lease import TakenError, TakenOverError
+from shardmill_workers.pipeline.leftovers import find_areas
 from shardmill_workers.pipeline.phases import PhaseRunner
 from shardmill_workers.pipeline.plan import Advance, Destination, Phase, Plan, Task
 from shardmill_workers.pipeline.request import JobRequest
