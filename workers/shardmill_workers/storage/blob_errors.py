@@ -67,10 +67,6 @@ class WrongRegionError(StorageError):
     region: str | None = None
 
 
-class NotImplementedByStoreError(StorageError):
-    pass
-
-
 class CopyTooLargeError(StorageError):
     pass
 
@@ -135,8 +131,6 @@ def explain(error: Exception, action: str, location: str) -> StorageError:
         return moved
     if (status, code) == (400, ""):  # the answer to a HEAD has no body to say more
         return WrongRegionError(refusal)
-    if status == 501:
-        return NotImplementedByStoreError(refusal)
     if status == 413:
         return CopyTooLargeError(refusal)
     if code == "PendingCopyOperation":
