@@ -202,7 +202,7 @@ async def test_a_file_that_is_removed_in_mid_job_stops_the_commit(tmp_path, sour
 
 def test_free_disk_is_checked_before_any_task(tmp_path, source, script):
     request = Copy(source=source, destination=f"{tmp_path}/x/out", script=script)
-    with pytest.raises(StorageError, match=r"too full for .*/x/out: it needs 1\.0 EB"):
+    with pytest.raises(StorageError, match=r"too full for .*/x/out: it needs 1000000\.0 TB"):
         run(replace(request, expected_bytes=10**18))
     assert script.started() == []
     assert not (tmp_path / "x").exists()
