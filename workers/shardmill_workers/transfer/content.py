@@ -66,7 +66,7 @@ class EntryRead:
 class GatherRead:
     """A part that is cut from the same short stretch of many stripes, joined.
 
-    Fetching reads all neighbouring combs as one table, so that tiny pieces cost no step each.
+    Fetching reads all neighbouring ones as one table, so that tiny pieces cost no step each.
     """
 
     stripes: Sequence["Content"]
@@ -90,9 +90,9 @@ class ScatterGroup:
 
 @dataclass(slots=True, eq=False)
 class ScatterRead:
-    """A part of a band's row. Fetching makes neighbouring rows together, as for combs."""
+    """A part of a row of a group. Fetching makes neighbouring rows together."""
 
-    band: ScatterGroup
+    group: ScatterGroup
     index: int
     start: int
     length: int
@@ -101,7 +101,7 @@ class ScatterRead:
 
     @property
     def place(self) -> Place:
-        return self.band.contents[0].place(0)
+        return self.group.contents[0].place(0)
 
 
 @dataclass(slots=True, eq=False)

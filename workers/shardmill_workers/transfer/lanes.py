@@ -75,7 +75,7 @@ class _LaneState:
             reads = [] if part is None or isinstance(part, Patch) else reads_of(part)
             if isinstance(part, ScatterRead):
                 # Ranks' files are laid out alike, so this keeps them in step.
-                place = (index, part.band.number)
+                place = (index, part.group.number)
             elif reads:
                 place = reads[0].place
             if place is None and len(waiting) < 4:
@@ -134,7 +134,7 @@ def _windows(steps: Iterable[_Step], window_bytes: int) -> Iterator[list[_Step]]
         if isinstance(part, Derived):
             size += max(part.length, sum(read.length for read in reads))
         elif isinstance(part, ScatterRead):
-            size += max(part.length, len(part.band.pieces) * _LEAST_PIECE_BYTES)
+            size += max(part.length, len(part.group.pieces) * _LEAST_PIECE_BYTES)
         elif reads:
             size += reads[0].length
         if size >= window_bytes or len(window) >= _MOST_WINDOW_STEPS:

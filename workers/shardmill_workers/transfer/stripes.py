@@ -15,17 +15,17 @@ from shardmill_workers.transfer.content import (
     overlaps,
 )
 
-_FEWEST_COMB_STRIPES = 16
-_MOST_COMB_BYTES = 4 * MIB
+_FEWEST_GATHERED = 16
+_MOST_TABLED_BYTES = 4 * MIB
 _TINY_PIECE_BYTES = 512
-_FEWEST_BAND_STRIPES = 32
+_FEWEST_SCATTERED = 32
 _ROW_BYTES = 16 * KIB
-_MOST_BAND_PIECES = 1024
+_MOST_GROUP_PIECES = 1024
 
 
 def are_tiny(stripes: Sequence[Content], count: int) -> bool:
     """Whether `count` pieces in each stripe would cost more to follow than to move."""
-    return len(stripes) >= _FEWEST_COMB_STRIPES and stripes[0].size < count * _TINY_PIECE_BYTES
+    return len(stripes) >= _FEWEST_GATHERED and stripes[0].size < count * _TINY_PIECE_BYTES
 
 
 @dataclass(slots=True, eq=False)
@@ -39,11 +39,11 @@ class Gathered(Content):
     among_tiny: bool = False
 
     @property
-    def _is_comb(self) -> bool:
-        return self.among_tiny and self.size <= _MOST_COMB_BYTES
+    def _is_tabled(self) -> bool:
+        return self.among_tiny and self.size <= _MOST_TABLED_BYTES
 
     def parts(self, start: int, stop: int) -> Iterator[Part]:
-        if self._is_comb and stop - start > self.piece * (_FEWEST_COMB_STRIPES // 2):
+        if self._is_tabled and stop - start > self.piece * (_FEWEST_GATHERED // 2):
             yield GatherRead(
                 self.stripes, self.offset, self.piece, start, stop - start, self.place(0)
             )
@@ -56,7 +56,7 @@ class Gathered(Content):
 
     @property
     def spread(self) -> int:
-        return 1 if self._is_comb else len(self.stripes)
+        return 1 if self._is_tabled else len(self.stripes)
 
     def spread_of(self, size: int) -> int:
         return min(self.spread, size // max(self.piece, 1) + 2)
@@ -70,17 +70,17 @@ class Striping:
         self.pieces = pieces
         self.count = count
         self.bounds = list(accumulate(pieces, initial=0))
-        self.bands: list[ScatterGroup] = []
-        """Empty unless the pieces are many and small. `bounds` are then those of the bands."""
-        are_small = self.bounds[-1] < len(pieces) * _ROW_BYTES and max(pieces) <= _MOST_COMB_BYTES
-        if count >= _FEWEST_BAND_STRIPES and are_small:
-            self.bands = list(self._form_bands())
-            self.bounds = list(accumulate((sum(band.pieces) for band in self.bands), initial=0))
+        self.groups: list[ScatterGroup] = []
+        """Empty unless the pieces are many and small. `bounds` are then those of the groups."""
+        are_small = self.bounds[-1] < len(pieces) * _ROW_BYTES and max(pieces) <= _MOST_TABLED_BYTES
+        if count >= _FEWEST_SCATTERED and are_small:
+            self.groups = list(self._form_groups())
+            self.bounds = list(accumulate((sum(group.pieces) for group in self.groups), initial=0))
 
-    def _form_bands(self) -> Iterator[ScatterGroup]:
+    def _form_groups(self) -> Iterator[ScatterGroup]:
         filled = (index for index, piece in enumerate(self.pieces) if piece)
         groups = groupby(
-            filled, key=lambda i: (self.bounds[i] // _ROW_BYTES, i // _MOST_BAND_PIECES)
+            filled, key=lambda i: (self.bounds[i] // _ROW_BYTES, i // _MOST_GROUP_PIECES)
         )
         for number, (_, group) in enumerate(groups):
             members = list(group)
@@ -99,8 +99,8 @@ class Stripe(Content):
     def parts(self, start: int, stop: int) -> Iterator[Part]:
         striping = self._striping
         for which, first, last in overlaps(striping.bounds, start, stop):
-            if striping.bands:
-                yield ScatterRead(striping.bands[which], self._index, first, last - first)
+            if striping.groups:
+                yield ScatterRead(striping.groups[which], self._index, first, last - first)
                 continue
             piece = striping.pieces[which]
             stretch = Slice(striping.contents[which], self._index * piece, piece)
@@ -108,4 +108,4 @@ class Stripe(Content):
 
     @property
     def spread(self) -> int:
-        return self._striping.count if self._striping.bands else 1
+        return self._striping.count if self._striping.groups else 1

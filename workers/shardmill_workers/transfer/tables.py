@@ -97,7 +97,7 @@ class ScatterTable:
     """Neighbouring rows of one group: a stretch of each content is read for all of them."""
 
     def __init__(self, rows: list[ScatterRead]) -> None:
-        self._rows, group, first = rows, rows[0].band, rows[0].index
+        self._rows, group, first = rows, rows[0].group, rows[0].index
         self._height = height = rows[-1].index + 1 - first
         self._columns = [
             list(Slice(content, first * piece, height * piece).parts(0, height * piece))
@@ -120,9 +120,9 @@ class ScatterTable:
 
 def scatter_tables(rows: Iterable[ScatterRead]) -> list[ScatterTable]:
     groups: list[list[ScatterRead]] = []
-    for row in sorted(rows, key=lambda row: (id(row.band), row.index)):
+    for row in sorted(rows, key=lambda row: (id(row.group), row.index)):
         last = groups[-1][-1] if groups else None
-        if last and last.band is row.band and row.index <= last.index + 1:
+        if last and last.group is row.group and row.index <= last.index + 1:
             groups[-1].append(row)
         else:
             groups.append([row])
