@@ -104,7 +104,7 @@ def _run(contender: Contender, result: Measurement, *, timed: bool, sampled: boo
             stdout=out,
             stderr=errors,
         )
-        memory = PeakMemory([process.pid, *contender.servers])
+        memory = PeakMemory([process.pid, *contender.servers], is_timed=timed)
         with memory if sampled else nullcontext():
             _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)

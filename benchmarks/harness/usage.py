@@ -1,6 +1,7 @@
 """The memory and CPU time of whole process trees."""
 
 import threading
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Self
@@ -32,11 +33,12 @@ class PeakMemory:
     """Samples, while entered, the bytes that processes and their descendants hold together.
 
     `rss` counts a shared page once for each process that maps it; `pss` shares it out.
+    Beside a run that `is_timed`, sampling takes at most a twentieth of a core.
     """
 
-    def __init__(self, roots: Sequence[int]) -> None:
+    def __init__(self, roots: Sequence[int], *, is_timed: bool = False) -> None:
         self.rss = self.pss = 0
-        self._roots = roots
+        self._roots, self._rest = roots, 20 if is_timed else 0
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
@@ -50,11 +52,11 @@ class PeakMemory:
 
     def _watch(self) -> None:
         while True:
-            rss = pss = 0
+            rss, pss, started = 0, 0, time.thread_time()
             for process in _trees(self._roots):
                 with suppress(psutil.Error):
                     memory = process.memory_full_info()
                     rss, pss = rss + memory.rss, pss + memory.pss
             self.rss, self.pss = max(self.rss, rss), max(self.pss, pss)
-            if self._stop.wait(_SAMPLE_SECONDS):
+            if self._stop.wait(max(_SAMPLE_SECONDS, self._rest * (time.thread_time() - started))):
                 return
