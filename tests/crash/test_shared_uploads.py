@@ -149,6 +149,7 @@ def test_parts_may_end_at_any_byte(gcs_service, gcs_url, tmp_path, monkeypatch, 
     monkeypatch.setattr(gcs, "_LEAST_PART_BYTES", 0)
     monkeypatch.setattr(scheduling, "_LEAST_TASK_BYTES", 1)
     monkeypatch.setattr(scheduling, "_MOST_TASKS_UNSHARED", 0)
+    monkeypatch.setattr(scheduling, "_MOST_UNSHARED_BYTES", 0)
     for number in range(2):
         size = max(map(len, right.values())) // chance.randrange(10, 60) | 1
         for module in (scheduling, uploads):

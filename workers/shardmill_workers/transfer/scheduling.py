@@ -23,7 +23,8 @@ _WIDE_SPREAD = 16
 _MOST_OPEN_LANES = 128
 _WRITER_BUDGET = 96 * MIB
 _MOST_TASKS_UNSHARED = 4
-"""An object of up to this many tasks' bytes is not worth the extra requests of sharing it."""
+_MOST_UNSHARED_BYTES = 256 * MIB
+"""Sharing an upload takes several more round trips, which a smaller object would not win back."""
 _LEAST_PARTS_OF_ZIP = 8
 """In a zip's lane, since one of them may have to go through the store twice."""
 _DEAR_REQUEST_BYTES = 256 * KIB
@@ -140,6 +141,7 @@ def schedule(
     task_bytes = min(max(total // _TASKS, _LEAST_TASK_BYTES), _MOST_TASK_BYTES)
     if gathers := source is not None and _gains_by_gathering(outputs, sizes, source):
         task_bytes = max(2, task_bytes // GATHER_BYTES) * GATHER_BYTES
+    most_unshared = max(_MOST_TASKS_UNSHARED * task_bytes, min(total // 2, _MOST_UNSHARED_BYTES))
     placed, late_patches, in_parts = [], {}, []
     for number, (output, size) in enumerate(zip(outputs, sizes, strict=True)):
         late: list[int] = []
@@ -149,7 +151,7 @@ def schedule(
             if gathers:
                 bounds = output.bounds()
                 lanes = [_led_by_largest(lane, output, bounds) for lane, _, _ in lanes]
-        elif destination.shares_uploads and size > _MOST_TASKS_UNSHARED * task_bytes:
+        elif destination.shares_uploads and size > most_unshared:
             lanes += _cut_into_parts(number, output, task_bytes, late)
             in_parts.append(number)
         elif destination.shares_uploads and gathers and size > ONE_REQUEST_BYTES:
