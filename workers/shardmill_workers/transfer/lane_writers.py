@@ -13,6 +13,8 @@ from shardmill_workers.transfer.outputs import Lane
 from shardmill_workers.transfer.uploads import PartWriter, Tag, Target
 
 _MOST_FINISHING = 32
+"""On a disk. A blob store lets more requests through the further away it is."""
+_MOST_UPLOADING = 128
 _MOST_FINISHING_BYTES = 40 * MIB
 
 
@@ -44,7 +46,7 @@ class LaneWriters:
     async def end(self, lane: Lane) -> None:
         held = min(lane.stop - lane.start, self._writer_bytes)
         self._finishing.append((asyncio.ensure_future(self._finish(lane)), held))
-        await self.drain(_MOST_FINISHING)
+        await self.drain(_MOST_UPLOADING if self._writer_bytes else _MOST_FINISHING)
 
     async def _finish(self, lane: Lane) -> None:
         await self._open[lane].finish()

@@ -9,13 +9,15 @@ from shardmill_workers.formats.zip_writer import Patch
 from shardmill_workers.sizes import GIB, KIB, MIB
 from shardmill_workers.storage import Traits
 from shardmill_workers.storage.base import ONE_REQUEST_BYTES, part_bytes_for
-from shardmill_workers.transfer.content import Constant, Content, overlaps, reads_of
+from shardmill_workers.transfer.content import Constant, Content, Place, overlaps, reads_of
 from shardmill_workers.transfer.outputs import GATHER_BYTES, Lane, LaneGroup, Order, Output
 from shardmill_workers.transfer.stripes import Stripe
 
 _TASKS = 32
 _LEAST_TASK_BYTES = 16 * MIB
 _MOST_TASK_BYTES = GIB
+_SHARE_OF_REST = 8
+_LONG_TASK_BYTES = 256 * MIB
 _FILE_COST_BYTES = 64 * KIB
 """Making a file takes about as long as moving this much."""
 _WIDE_SPREAD = 16
@@ -169,20 +171,32 @@ def schedule(
                 )  # a file of many tensors goes on where the one before it ends
             placed.append((order, place, lane))
 
+    return Schedule(_deal(sorted(placed), task_bytes, destination), late_patches, in_parts)
+
+
+def _deal(
+    placed: Sequence[tuple[Order, Place, Lane]], task_bytes: int, destination: Traits | None
+) -> list[LaneGroup]:
+    writer_bytes = destination.writer_bytes if destination else 0
+    left = sum(lane.stop - lane.start for _, _, lane in placed)
     groups: list[LaneGroup] = []
-    cost = held = 0
-    for order, _, lane in sorted(placed):
+    cost = held = most = 0
+    for order, _, lane in placed:
         size, are_all_open = lane.stop - lane.start, order is Order.INTERLEAVED
-        holds = min(size, destination.writer_bytes) if destination and are_all_open else 0
+        holds = min(size, writer_bytes) if are_all_open else 0
         if (
             not groups
             or groups[-1].order is not order
-            or cost + size > task_bytes + MIB
+            or cost + size > most + MIB
             or held + holds > _WRITER_BUDGET
             or (are_all_open and len(groups[-1].lanes) == _MOST_OPEN_LANES)
         ):
             groups.append(LaneGroup([], order))
-            cost = held = 0
+            cost, held, most = 0, 0, task_bytes
+            if writer_bytes and order is Order.IN_TURN:
+                # An uploading task spends round trips to fill its pipeline and to drain it. So the
+                # first are long, and the last are short enough to let all workers end together.
+                most = max(task_bytes, min(left // _SHARE_OF_REST, _LONG_TASK_BYTES))
         groups[-1].lanes.append(lane)
-        cost, held = cost + size + _FILE_COST_BYTES, held + holds
-    return Schedule(groups, late_patches, in_parts)
+        cost, held, left = cost + size + _FILE_COST_BYTES, held + holds, left - size
+    return groups
