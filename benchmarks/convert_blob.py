@@ -7,6 +7,7 @@ import asyncio
 import json
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from benchmarks.convert_support import many_ranks, trained
 from benchmarks.convert_support.blob_peers import copy
 from benchmarks.harness import Contender, compare, markdown_table, report, scratch_folder, spread
 from tests.support import services
-from tests.support.proxy import proxy_process
+from tests.support.proxy import Proxy, proxy, proxy_process
 
 PEERS = (sys.executable, "-m", "benchmarks.convert_support.blob_peers")
 LATENCY = 0.03
@@ -104,23 +105,32 @@ def ranks(bench: Bench) -> None:
     cases = {
         "--format safetensors": partial(has_weights, torch.float32),
         "--format safetensors --dtype bf16": partial(has_weights, torch.bfloat16),
-        "--format zero --stage 2 --dp 8": partial(many_ranks.is_stage2, ranks=8),
+        "--format zero --stage 2 --dp 4": partial(many_ranks.is_stage2, ranks=4),
         "--format zero --stage 2 --dp 256": partial(many_ranks.is_stage2, ranks=256),
     }
-    command = [*CONVERT, bench.uploaded(many_ranks.gpt2_on_many_ranks()), bench.out, "--json"]
-    racing = [
-        Contender(flags, [*command, *flags.split()], bench.checked_by(is_right))
-        for flags, is_right in cases.items()
-    ]
-    rows = []
-    for name, found in compare(racing, 1, warm_up=False).items():
-        stats = json.loads(found.stdout[0])["result"]["stats"]
-        figures = [stats["requests"], stats["bytes_read"] / 1e6, found.peak_rss_mb]
-        rows.append([f"`{name}`", *(f"{figure:,.0f}" for figure in figures), spread(found.seconds)])
+    source, rows = bench.uploaded(many_ranks.gpt2_on_many_ranks()), []
+    for flags, is_right in cases.items():
+        command = [*CONVERT, source, bench.out, "--json", *flags.split()]
+        with proxy(bench.minio.port) as counting:
+            env = bench.minio.variables(counting.port)
+            dry_run = [*command, "--dry-run"]
+            subprocess.run(dry_run, env=os.environ | env, check=True, capture_output=True)
+            planning = _take_reads(counting, source)
+            racing = [Contender(flags, command, bench.checked_by(is_right), env=env)]
+            (found,) = compare(racing, 1, warm_up=False).values()
+        reads = _take_reads(counting, source) / len(found.seconds) - planning
+        read = json.loads(found.stdout[0])["result"]["stats"]["bytes_read"] / 1e6
+        rows.append(
+            [f"`{flags}`", *(f"{n:,.0f}" for n in (planning, reads, read, found.peak_rss_mb))]
+        )
     title = "GPT-2 124M (1,493 MB), from stage 3 on 256 ranks"
-    print(
-        markdown_table([title, "All requests", "MB read", "Peak MB", "Seconds"], rows), end="\n\n"
-    )
+    header = [title, "Reads to plan", "Reads to convert", "MB read", "Peak MB (RSS)"]
+    print(markdown_table(header, rows), end="\n\n")
+
+
+def _take_reads(counting: Proxy, source: str) -> int:
+    lines, counting.requests = counting.requests, []
+    return sum(line.startswith(f"GET /{source.removeprefix('s3://')}/") for line in lines)
 
 
 PARTS = {part.__name__: part for part in (direct, latency, large, ranks)}

@@ -5,6 +5,7 @@ import json
 import random
 import sys
 import time
+from dataclasses import replace
 
 from shardmill_workers import storage
 from shardmill_workers.checkpoint.requests import ConvertRequest
@@ -24,7 +25,7 @@ def reads_of_task(outputs, group, window_bytes):
 
 
 async def main(source, destination):
-    LocalStore.traits = BlobStore.traits
+    LocalStore.traits = replace(BlobStore.traits, shares_uploads=True)
     started = time.perf_counter()
     with storage_scope(None) as traffic:
         plan = await ConvertRequest(source=source, destination=destination).plan()

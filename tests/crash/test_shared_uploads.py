@@ -268,7 +268,7 @@ def test_a_kill_changes_no_byte(store, tag, expected, victim, moment):
                 one.kill()
 
     with store.through_proxy(script=script) as running:
-        process = subprocess.Popen([sys.executable, "-m", "shardmill", *arguments], stdout=-3)
+        process = subprocess.Popen([sys.executable, "-m", "shardmill", *arguments])
         try:
             assert process.wait(PATIENCE_SECONDS) == (-9 if victim == "all" else 0)
         finally:

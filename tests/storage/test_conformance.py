@@ -13,7 +13,7 @@ from shardmill_workers.errors import StorageError
 from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import ByteRange, Listing
 from shardmill_workers.storage.scope import storage_scope
-from tests.support.files import read_tree, write_tree
+from tests.support.files import read_tree, stream_of, write_tree
 
 DATA = random.Random(0).randbytes(100_000)
 ODD_NAMES = [
@@ -117,7 +117,7 @@ def test_ranges_of_several_files_come_back_in_order(store_url):
 
 def test_a_stream_yields_the_blocks_of_a_span(store_url):
     async def blocks(file):
-        async with aclosing(storage.stream(file, 5, 70_005, 30_000)) as stream:
+        async with aclosing(stream_of(file, 5, 70_005, 30_000)) as stream:
             return [block async for block in stream]
 
     expected = [DATA[5:30_005], DATA[30_005:60_005], DATA[60_005:70_005]]

@@ -97,12 +97,14 @@ def federation(gcs_service, gcs_url, tmp_path):
         yield file, identity, issued
 
 
-def test_a_federated_identity_is_used_and_its_token_renewed(gcs_url, federation):
+def test_a_federated_identity_is_used_and_its_token_renewed(gcs_service, gcs_url, federation):
     _, _, issued = federation
     write_tree(gcs_url, {"file": b"data"})
     before = len(issued)
     assert read_tree(gcs_url) == {"file": b"data"}
     assert len(issued) > before > 0
+    asyncio.run(storage.blob_store(gcs_url).multipart.begin(f"{gcs_url}/large"))
+    assert len(gcs_service.uploads) == 1
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from shardmill_workers import storage
-from shardmill_workers.concurrency import map_bounded
+from shardmill_workers.concurrency import map_bounded, read_ahead
 from shardmill_workers.storage import locations
 
 
@@ -36,6 +36,17 @@ def read_tree(folder):
         return dict(await map_bounded(read, await storage.walk(str(folder)), 4))
 
     return _wait(read_all())
+
+
+def stream_of(file, start=0, stop=None, block=None):
+    """Yield a file's bytes in blocks, with read-ahead. Use `contextlib.aclosing`."""
+    traits = storage.traits(file.location)
+    end, step = file.size if stop is None else stop, block or traits.window_bytes
+    return read_ahead(
+        lambda offset: storage.read(file, offset, min(step, end - offset)),
+        range(start, end, step),
+        traits.windows_ahead,
+    )
 
 
 def without_history(tree):

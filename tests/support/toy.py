@@ -12,6 +12,7 @@ from shardmill_workers.errors import ShardmillError
 from shardmill_workers.pipeline.plan import Destination, Phase, Plan, Pointer, Task, fingerprint
 from shardmill_workers.pipeline.request import JobRequest
 from shardmill_workers.storage import locations
+from tests.support.files import stream_of
 
 MARKERS = ("*.index",)
 
@@ -77,7 +78,7 @@ async def _copy(shared, payload, advance):
     if script:
         script._note("started", name)
     async with storage.create(staging.path(name), file.size) as writer:
-        async with aclosing(storage.stream(file)) as blocks:
+        async with aclosing(stream_of(file)) as blocks:
             async for block in blocks:
                 await writer.write(block)
                 advance(len(block))

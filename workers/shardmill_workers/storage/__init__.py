@@ -4,12 +4,11 @@ Locations must be normalized (`locations.normalize`). Every call honours the dae
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING
 
-from shardmill_workers.concurrency import read_ahead
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.base import (
     Buffer,
@@ -103,19 +102,6 @@ async def read_ranges(ranges: Sequence[ByteRange]) -> list[memoryview]:
 async def read(file: FileInfo, offset: int = 0, length: int | None = None) -> memoryview:
     wanted = file.size - offset if length is None else length
     return (await read_ranges([ByteRange(file, offset, wanted)]))[0]
-
-
-def stream(
-    file: FileInfo, start: int = 0, stop: int | None = None, block: int | None = None
-) -> AsyncGenerator[memoryview, None]:
-    """Yield a file's bytes in blocks, with bounded read-ahead. Use `contextlib.aclosing`."""
-    hints = traits(file.location)
-    end, step = file.size if stop is None else stop, block or hints.window_bytes
-    return read_ahead(
-        lambda offset: read(file, offset, min(step, end - offset)),
-        range(start, end, step),
-        hints.windows_ahead,
-    )
 
 
 def create(location: str, size: int | None = None) -> Writer:

@@ -165,7 +165,7 @@ class Store(ABC):
         """Start or replace a file, and its parents. `size` is its length, or a bound above it."""
 
     def write_at(self, location: str, offset: int) -> Writer:
-        """Write a part of a file, which is created if need be, and leave the rest as it is."""
+        """Write a part of a file that `reserve` has made, and leave the rest as it is."""
         raise NotImplementedError
 
     @abstractmethod

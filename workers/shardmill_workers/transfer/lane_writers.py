@@ -15,7 +15,8 @@ from shardmill_workers.transfer.uploads import PartWriter, Tag, Target
 _MOST_FINISHING = 32
 """On a disk. A blob store lets more requests through the further away it is."""
 _MOST_UPLOADING = 128
-_MOST_FINISHING_BYTES = 40 * MIB
+_MOST_FINISHING_BYTES = 28 * MIB
+"""With the windows that are read ahead, this keeps two workers and their parent in 300 MB."""
 
 
 class LaneWriters:
