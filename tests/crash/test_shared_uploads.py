@@ -32,6 +32,8 @@ from tests.support.jobs import has_ended, in_loop, run, shardmill, start, stop, 
 from tests.support.proxy import FAULTS, proxy
 from tests.support.synthetic import random_state, write_zero
 
+pytestmark = pytest.mark.slow
+
 SHAPES = {"embedding": (9001, 1000), **{f"layer{n}": (1000, 2400 + n) for n in range(4)}}
 """75 MB of weights, in a file just large enough to be shared."""
 PART = re.compile(r"PUT .*(partNumber=|comp=block&)")

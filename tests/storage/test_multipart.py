@@ -4,14 +4,20 @@ import asyncio
 import base64
 import hmac
 import json
+import ssl
+from datetime import UTC, datetime
+from ipaddress import ip_address
 from urllib.parse import urlencode
 
 import pytest
+from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.hashes import SHA256
 from google.auth import jwt
 
 from shardmill_workers import storage
+from shardmill_workers.errors import StorageError
 from shardmill_workers.storage.blob_errors import DeniedError
 from tests.support import services
 from tests.support.files import read_tree
@@ -42,6 +48,43 @@ def test_s3_signs_bodies_when_asked_to(s3_service, minio_url, signs_bodies):
     with serving(respond) as port, services.environment(s3_service.variables(port) | chosen):
         upload_to(minio_url)
     assert ("UNSIGNED-PAYLOAD" not in hashes) == signs_bodies
+    assert read_tree(minio_url) == {NAME: b"one part"}
+
+
+@pytest.fixture
+def own_authority(tmp_path):
+    """A server's TLS context, and the file of the certificate that it has signed itself."""
+    key, pem = rsa.generate_private_key(65537, 2048), serialization.Encoding.PEM
+    name = x509.Name.from_rfc4514_string("CN=store")
+    times = datetime(2020, 1, 1, tzinfo=UTC), datetime(2999, 1, 1, tzinfo=UTC)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, *times)
+        .add_extension(
+            x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), False
+        )
+        .sign(key, SHA256())
+    )
+    private = key.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    (file := tmp_path / "store.pem").write_bytes(certificate.public_bytes(pem))
+    (tmp_path / "key.pem").write_bytes(private)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(file, tmp_path / "key.pem")
+    return context, str(file)
+
+
+@pytest.mark.parametrize("variable", ["AWS_CA_BUNDLE", "SSL_CERT_FILE"])
+def test_tls_needs_a_trusted_certificate(s3_service, minio_url, own_authority, variable):
+    context, file = own_authority
+    with (
+        serving(lambda request: forward(request, s3_service.port), context) as port,
+        services.environment({"AWS_ENDPOINT_URL": f"https://127.0.0.1:{port}"}),
+    ):
+        with pytest.raises(StorageError, match="certificate is not trusted"):
+            upload_to(minio_url)
+        with services.environment({variable: file}):
+            upload_to(minio_url)
     assert read_tree(minio_url) == {NAME: b"one part"}
 
 

@@ -91,10 +91,12 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving(respond):
+def serving(respond, tls=None):
     """Yield the port of a server that answers each `Request` with `respond`'s `Answer`."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.respond = respond
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         thread = threading.Thread(target=server.serve_forever, args=(0.02,))
         thread.start()
         try:
