@@ -22,6 +22,16 @@ def trainer_run():
 
 
 @pytest.fixture
+def lora_run(trainer_run):
+    """Its base, which was built in memory and so has no name, becomes that run's model."""
+    run = shutil.copytree(DATA / "trainer-z3-lora/checkpoint-3", Path("lora/checkpoint-500"))
+    settings = json.loads((run / "adapter_config.json").read_text())
+    settings["base_model_name_or_path"] = str(trainer_run.resolve())
+    (run / "adapter_config.json").write_text(json.dumps(settings))
+    return run
+
+
+@pytest.fixture
 def tokenizer_files():
     """Of a tokenizer whose ids are the text's bytes. The end token is 256."""
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}

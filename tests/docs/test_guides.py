@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+from peft import PeftModel
 from safetensors.torch import load_file
 
 from shardmill.loader import IndexedDataset
@@ -51,6 +52,12 @@ def assert_is_the_trainers_model(folder):
     models.assert_same_logits(models.load(folder), models.load(DATA / "trainer-z2/checkpoint-3"))
 
 
+def assert_gives_the_true_logits(folder, case):
+    truth = load_file(case / "truth.safetensors")
+    logits = models.load(folder)(truth["input_ids"]).logits
+    torch.testing.assert_close(logits, truth["logits"], rtol=0, atol=1e-4)
+
+
 def assert_megatron_is_told_to_load(output, folder, origin):
     """Real Megatron resumes by such flags in tests/checkpoint/test_live_megatron.py."""
     flags = shlex.split(output.partition("Run Megatron with:")[2].splitlines()[0])
@@ -67,22 +74,44 @@ def assert_resumes(live, page, piece, case, config, *options):
     assert live.answer("RESULT", "run_block", code, case, Path(config).resolve(), *options) < 1e-4
 
 
-def test_readme(trainer_run, corpus):
-    shutil.copytree(source("gpt2-z3-dp2"), "run")
+def assert_is_tuned(adapter, merged, base, lora_run):
+    as_saved = PeftModel.from_pretrained(models.load(base), lora_run)
+    models.assert_same_logits(adapter, as_saved)
+    models.assert_same_logits(merged, as_saved)
+
+
+@pytest.mark.slow
+def test_readme(trainer_run, lora_run, corpus, hub):
+    zero = source("gpt2-z3-dp2")
+    shutil.copytree(zero, "zero-run")
+    shutil.copytree(MEGATRON / "checkpoint", "megatron-run")
+    convert(zero, "verl-run", format="verl", dp=2, bundle=True)  # the guides' tests use real ones
+    convert(trainer_run, "fsdp-run", format="dcp")
+    convert(trainer_run, "model", format="hf")
+    hub.push(LLAMA, read_tree(Path("model")))
+
     with reading("README.md") as page, page.endless("shardmill watch") as watch:
         page.cannot_run("make demo", because="it runs these tests; tests/project runs the demo")
-        output = page.shell("shardmill preprocess")
-        assert Path("run/latest").read_text() == "on-24-gpus"
-        assert len(list(Path("run/on-24-gpus").glob("*_optim_states.pt"))) == 24
-        assert verify(source("gpt2-z3-dp2"), "run")["ok"]
-        assert_megatron_is_told_to_load(output, "for-megatron", trainer_run)
-        assert_is_the_trainers_model("release")
+        outputs = page.shell("shardmill preprocess").split("Converted ")
+        assert Path("zero-run/latest").read_text() == "on-24-gpus"
+        assert len(list(Path("zero-run/on-24-gpus").glob("*_optim_states.pt"))) == 24
+        assert len(list(Path("on-16-gpus").glob("*/actor/optim_*.pt"))) == 16
+        assert all(verify(zero, folder)["ok"] for folder in ("zero-run", "on-16-gpus", "for-fsdp"))
+        assert verify(trainer_run, "for-deepspeed/converted")["ok"]
+
+        assert_gives_the_true_logits("release", MEGATRON)
+        origins = {"any-size": "release", "for-megatron": trainer_run, "to-fine-tune": trainer_run}
+        for folder, origin in origins.items():
+            output = next(part for part in outputs if f"/{folder} (" in part)
+            assert_megatron_is_told_to_load(output, folder, origin)
+
+        adapter = PeftModel.from_pretrained(models.load(trainer_run), "adapter")
+        assert_is_tuned(adapter, models.load("merged"), trainer_run, lora_run)
         assert texts_of("data/c_text_document") == corpus
         wait_until(lambda: Path("eval/step-500").exists() or watch.poll() is not None)
         assert_is_the_trainers_model("eval/step-500")
 
 
-@pytest.mark.slow
 def test_resume(live, trainer_run, tmp_path, monkeypatch):
     convert(MEGATRON / "checkpoint", "model", format="hf")
     convert(MEGATRON / "checkpoint", "first/universal")
@@ -117,7 +146,6 @@ def test_resume(live, trainer_run, tmp_path, monkeypatch):
         assert verify("megatron-run", "any-size")["ok"]
 
 
-@pytest.mark.slow
 def test_change_framework(live, hub, tokenizer_files):
     shutil.copytree(TITAN / "checkpoint", "run")
     convert("run", "model", format="hf", model=str(TITAN / "config"))
@@ -132,32 +160,24 @@ def test_change_framework(live, hub, tokenizer_files):
         assert_megatron_is_told_to_load(page.shell("hf://"), "to-fine-tune", "model")
 
 
-def test_publish(trainer_run, hub, tokenizer_files):
+def test_publish(trainer_run, lora_run, hub, tokenizer_files):
     shutil.copytree(TITAN / "checkpoint", "run")
     hub.push(LLAMA, read_tree(TITAN / "config") | tokenizer_files)
-    lora = shutil.copytree(DATA / "trainer-z3-lora/checkpoint-3", Path("lora/checkpoint-500"))
-    settings = json.loads((lora / "adapter_config.json").read_text())
-    settings["base_model_name_or_path"] = str(trainer_run.resolve())
-    (lora / "adapter_config.json").write_text(json.dumps(settings))
-
     with reading("docs/guides/publish.md") as page:
         assert " equals " in page.shell("shardmill verify")
         published = page.python('from_pretrained("release")')["model"]
         assert_same_bits(published.state_dict(), models.load(trainer_run).bfloat16().state_dict())
 
         page.shell("--model meta-llama")
-        truth = load_file(TITAN / "truth.safetensors")
-        logits = models.load("my-llama")(truth["input_ids"]).logits
-        torch.testing.assert_close(logits, truth["logits"], rtol=0, atol=1e-4)
+        assert_gives_the_true_logits("my-llama", TITAN)
         assert transformers.AutoTokenizer.from_pretrained("my-llama").eos_token_id == END
 
         page.shell("--merge-lora")
         names = page.python("PeftModel", base_model=models.load(trainer_run))
-        as_saved = names["PeftModel"].from_pretrained(models.load(trainer_run), lora)
-        models.assert_same_logits(names["tuned"], as_saved)
-        models.assert_same_logits(names["merged"], as_saved)
+        assert_is_tuned(names["tuned"], names["merged"], trainer_run, lora_run)
 
 
+@pytest.mark.slow
 def test_evaluate(trainer_run, tmp_path, monkeypatch):
     with reading("docs/guides/evaluate.md") as page, Daemon(tmp_path) as daemon:
         Path("evaluate.py").write_text(page.take("python", "sys.argv"))
@@ -170,6 +190,7 @@ def test_evaluate(trainer_run, tmp_path, monkeypatch):
         assert_is_the_trainers_model("shared/step-500")
 
 
+@pytest.mark.slow
 def test_prepare_data(corpus):
     with reading("docs/guides/prepare-data.md") as page:
         output = page.shell("shardmill preprocess")
