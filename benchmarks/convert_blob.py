@@ -17,7 +17,6 @@ from pathlib import Path
 import obstore
 import torch
 from obstore.store import from_url
-from safetensors.torch import load_file
 
 from benchmarks.convert import CONVERT, CPU
 from benchmarks.convert_support import many_ranks, trained
@@ -27,7 +26,7 @@ from tests.support import services
 from tests.support.proxy import Proxy, proxy, proxy_process
 
 PEERS = (sys.executable, "-m", "benchmarks.convert_support.blob_peers")
-LATENCY = 0.03
+LATENCY, FAR_LATENCY = 0.03, 0.15
 
 
 @dataclass
@@ -91,20 +90,18 @@ def large(bench: Bench) -> None:
     tag = trained.gpt2(2)
     check = bench.checked_by(lambda folder: trained.is_export_of(tag, folder, torch.float32))
     command = [*CONVERT, bench.uploaded(tag), bench.out, "--format=safetensors", "--workers"]
-    with proxy_process(bench.minio.port, latency=10 * LATENCY) as port:
+    with proxy_process(bench.minio.port, latency=FAR_LATENCY) as port:
         env = bench.minio.variables(port)
         racing = [Contender(f"--workers {n}", [*command, n], check, env=env) for n in (1, 4)]
         results = compare(racing, 1, warm_up=False)
-    report(f"One file of 498 MB, with {LATENCY * 10_000:.0f} ms a request", results, "--workers 1")
+    report(
+        f"One file of 498 MB, with {FAR_LATENCY * 1000:.0f} ms a request", results, "--workers 1"
+    )
 
 
 def ranks(bench: Bench) -> None:
-    def has_weights(dtype: torch.dtype, folder: Path) -> bool:
-        return many_ranks.is_weights(load_file(folder / "model.safetensors"), dtype)
-
-    cases = {
-        "--format safetensors": partial(has_weights, torch.float32),
-        "--format safetensors --dtype bf16": partial(has_weights, torch.bfloat16),
+    cases: dict[str, Callable[[Path], bool]] = {
+        "--format safetensors": many_ranks.is_safetensors,
         "--format zero --stage 2 --dp 4": partial(many_ranks.is_stage2, ranks=4),
         "--format zero --stage 2 --dp 256": partial(many_ranks.is_stage2, ranks=256),
     }

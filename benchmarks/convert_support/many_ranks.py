@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 
 from benchmarks.harness import data_folder
 from tests.support.synthetic import random_state, write_zero
@@ -36,9 +37,9 @@ def gpt2_on_many_ranks() -> Path:
     return tag
 
 
-def is_weights(found: dict[str, torch.Tensor], dtype: torch.dtype) -> bool:
-    state = random_state(SHAPES)
-    return all(torch.equal(found[name], state[name, "fp32"].to(dtype)) for name in SHAPES)
+def is_safetensors(folder: Path) -> bool:
+    state, found = random_state(SHAPES), load_file(folder / "model.safetensors")
+    return all(torch.equal(found[name], state[name, "fp32"]) for name in SHAPES)
 
 
 def is_stage2(folder: Path, ranks: int) -> bool:
