@@ -2,8 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 OnProgress = Callable[[int, Mapping[str, int]], None]
 
@@ -16,16 +15,14 @@ class TaskCrashedError(Exception):
     """A task raised an unexpected exception. The message is its traceback."""
 
 
-@dataclass(frozen=True)
-class SharedData:
+class SharedData(NamedTuple):
     """A phase's pickled function and shared data, which workers keep by `key`."""
 
     key: str
     pickled: bytes
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     job_id: str
     priority: int
     roots: tuple[str, ...] | None
@@ -35,8 +32,7 @@ class Call:
     """Locations that the task's machine must see as this one does."""
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(NamedTuple):
     result: Any
     traffic: Mapping[str, int]
 

@@ -18,8 +18,7 @@ Advance = Callable[..., None]
 """`advance(units, **counters)` reports work done; counters such as `documents=3` add up too."""
 
 
-@dataclass(frozen=True)
-class Task(Generic[Payload]):
+class Task(NamedTuple, Generic[Payload]):
     id: str
     """The same in every run of one plan, and unique in its phase."""
     size: int
@@ -27,8 +26,7 @@ class Task(Generic[Payload]):
     payload: Payload
 
 
-@dataclass(frozen=True)
-class Phase(Generic[Shared, Payload, Result]):
+class Phase(NamedTuple, Generic[Shared, Payload, Result]):
     """Independent, idempotent tasks. Workers call `await work(shared, payload, advance)`."""
 
     name: str
@@ -75,8 +73,7 @@ class Destination:
     """The files of an earlier output of this kind, by its record."""
 
 
-@dataclass(frozen=True)
-class Staging:
+class Staging(NamedTuple):
     """Where tasks write until the commit. Plain data, to be put in a phase's `shared`."""
 
     files: str

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardmill_workers import storage
@@ -29,8 +28,7 @@ class Outcome(NamedTuple):
     """The names that each kind of finding concerns, with their figures."""
 
 
-@dataclass(frozen=True)
-class Transfer:
+class Transfer(NamedTuple):
     """A schedule for building outputs, as plain data."""
 
     pages: PagedPlan
