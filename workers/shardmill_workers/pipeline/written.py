@@ -28,10 +28,11 @@ class TaskGuard:
 
     async def permit(self, location: str) -> None:
         global _last_seen
-        async with self._checking:
-            # The wall clock, unlike the monotonic one, runs on while a machine is suspended.
+        # The wall clock, unlike the monotonic one, runs on while a machine is suspended.
+        asked_at = time.time()
+        async with self._checking:  # one check, however slow, serves all who were waiting for it
             (token, seen_at), now = _last_seen, time.time()
-            if token != self._lease.token or not 0 <= now - seen_at < TRUST_SECONDS:
+            if token != self._lease.token or not asked_at - TRUST_SECONDS < seen_at <= now:
                 await self._lease.verify()
                 _last_seen = (self._lease.token, now)
 
