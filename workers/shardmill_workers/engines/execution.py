@@ -1,6 +1,7 @@
 """Runs a task inside a worker, whichever engine started it."""
 
 import ctypes
+import gc
 import os
 import pickle
 import threading
@@ -23,6 +24,7 @@ def tune_process() -> None:
     # There is a worker for each CPU, so no library may start a thread for each CPU in each.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKIO_WORKER_THREADS", "2")
+    gc.set_threshold(20_000)  # planners make many objects and few cycles
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         # With an arena for each thread, every one of them would keep its own freed buffers.
         mallopt(_M_ARENA_MAX, 1)

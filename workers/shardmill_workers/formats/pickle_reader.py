@@ -99,9 +99,8 @@ class _InertUnpickler(pickle._Unpickler):
         self._nested_tuples: dict[int, tuple[int, int, Any]] = {}
 
     def load(self) -> Any:
-        frames = pickle._Unframer(self._stream.read, self._stream.readline)  # type: ignore[attr-defined]
-        self._unframer, self.read, self.readline = frames, frames.read, frames.readline
-        self.readinto, self.metastack, self.stack, self.proto = frames.readinto, [], [], 0
+        self.read, self.readline = self._stream.read, self._stream.readline
+        self.metastack, self.stack, self.proto = [], [], 0
         self.append, dispatch, read, memory = self.stack.append, self.dispatch, self.read, 0
         while (opcode := read(1)) != pickle.STOP:
             if not opcode:
@@ -154,6 +153,7 @@ class _InertUnpickler(pickle._Unpickler):
     dispatch[pickle.REDUCE[0]] = lambda self: self._describe_call("call")
     dispatch[pickle.NEWOBJ[0]] = lambda self: self._describe_call("new")
     dispatch[pickle.NEWOBJ_EX[0]] = lambda self: self._describe_call("new", self.stack.pop())
+    dispatch[pickle.FRAME[0]] = lambda self: self.read(8)  # frames only help a reader buffer
     dispatch[pickle.BUILD[0]] = _build
     dispatch[pickle.BYTEARRAY8[0]] = _bytearray
     for _code in (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3, pickle.FROZENSET):

@@ -10,7 +10,6 @@ from shardmill_workers.checkpoint.containers.model_files import find_model_files
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
-from shardmill_workers.checkpoint.jobs.bundles import complete_bundle
 from shardmill_workers.checkpoint.jobs.frameworks import writer_of
 from shardmill_workers.checkpoint.jobs.provenance import is_first_layout, read_record
 from shardmill_workers.checkpoint.jobs.sources import refuse_unchosen_engine
@@ -102,6 +101,8 @@ async def produce(source: Source, request: ConvertRequest, reader: Reader) -> Ou
             "the tensors keep torchtitan's names; for a transformers model's, give --model"
         )
     if files.bundle:
+        from shardmill_workers.checkpoint.jobs.bundles import complete_bundle
+
         await complete_bundle(files, source, request.destination, reader)
     return files
 

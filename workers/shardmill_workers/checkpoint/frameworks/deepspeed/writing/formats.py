@@ -6,7 +6,7 @@ from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.schedules import regrouped_file
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.deepspeed.description import Checkpoint
-from shardmill_workers.checkpoint.frameworks.deepspeed.writing import universal, zero
+from shardmill_workers.checkpoint.frameworks.deepspeed.writing import universal
 from shardmill_workers.checkpoint.frameworks.deepspeed.writing.foreign import (
     as_deepspeed,
     kept_groups,
@@ -26,7 +26,9 @@ async def write_deepspeed(source: Source, request: ConvertRequest, reader: Reade
     if request.dp is None:
         files = universal.write_universal(checkpoint, state, request)
     else:
-        files = zero.write_zero(checkpoint, request.dp, request.stage)
+        from shardmill_workers.checkpoint.frameworks.deepspeed.writing.zero import write_zero
+
+        files = write_zero(checkpoint, request.dp, request.stage)
     files.warnings += warnings
     if request.bundle:
         await make_run_folder(files, source, checkpoint, reader)
