@@ -5,10 +5,11 @@ import sys
 from importlib import import_module
 from typing import Annotated
 
-import typer
-
 from shardmill.cli.quick_imports import quick_imports
 from shardmill_workers import __version__
+
+with quick_imports():
+    import typer
 
 # Each is a module of this package whose `command` is a function or a group of commands. It may
 # have a `command_class` that parses its arguments.

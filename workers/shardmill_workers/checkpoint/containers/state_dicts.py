@@ -7,13 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from shardmill_workers.checkpoint.containers.dcp import Path
+from shardmill_workers.checkpoint.containers.named_weights import weights_only
 from shardmill_workers.checkpoint.containers.optimizer_dicts import (
     SavedOptimizer,
     attach,
     find_optimizers,
 )
 from shardmill_workers.checkpoint.containers.torch_file import TorchFile
-from shardmill_workers.checkpoint.state import STEP, WEIGHT, Parameter, Role, TrainingState
+from shardmill_workers.checkpoint.state import STEP, WEIGHT, Parameter, TrainingState
 from shardmill_workers.checkpoint.tensor import Tensor
 from shardmill_workers.checkpoint.tensor.pickled import (
     as_number,
@@ -29,14 +30,9 @@ Leaves = dict[Path, Any]
 """Tensors, and other values as they were pickled."""
 
 NOT_TIED = "{names} looked tied to another weight, but differs from it, which is not supported"
-_BUFFER = re.compile(
-    r"(^|\.)(running_(mean|var)|\w*inv_freq|freqs_cis|masked_bias|\w*_extra_state|expert_bias"
-    r"|e_score_correction_bias|tokens_per_expert)$"
-)
 _NOT_MODELS = re.compile(r"rng|random|data_?loader|sampler|schedul|scaler|callback|loops", re.I)
 _PLAIN_WORDS = {"model", "module", "net", "state", "dict"}
 _STEP_KEYS = ("global_step", STEP, "iteration", "global_steps")
-_TITAN_NAME = "tok_embeddings.weight"
 
 
 def flatten(file: TorchFile, tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -63,21 +59,6 @@ def twins_in(
         if (view := view_of(value)) and view.span and first.setdefault(view, own) != own:
             twins[own] = first[view]
     return twins
-
-
-def role_by_name(name: str, tensor: Tensor, otherwise: Role) -> Role:
-    """State dicts do not say which entries are buffers."""
-    is_weight = tensor.dtype.is_float or name.endswith(".weight")
-    return otherwise if is_weight and not _BUFFER.search(name) else "buffer"
-
-
-def weights_only(tensors: Mapping[str, Tensor], aliases: dict[str, str]) -> TrainingState:
-    parameters = [
-        Parameter(name, {WEIGHT: tensor}, role=role_by_name(name, tensor, "trained"))
-        for name, tensor in tensors.items()
-        if name not in aliases
-    ]
-    return TrainingState(parameters, aliases, naming="titan" if _TITAN_NAME in tensors else "own")
 
 
 def _dotted(path: Path) -> str:

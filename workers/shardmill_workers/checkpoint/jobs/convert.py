@@ -15,11 +15,6 @@ from shardmill_workers.checkpoint.jobs.destination import (
     find_replaced,
     refuse_overlap,
 )
-from shardmill_workers.checkpoint.jobs.if_needed import (
-    earlier_output,
-    fitting_source,
-    nothing_to_convert,
-)
 from shardmill_workers.checkpoint.jobs.producing import produce, wanted_for
 from shardmill_workers.checkpoint.jobs.sources import Opened, find_source, read_found
 from shardmill_workers.checkpoint.requests import ConvertRequest
@@ -90,13 +85,16 @@ async def plan_conversion(request: ConvertRequest) -> Plan:
     source, reader = opened.source, opened.reader
     request = _for_step_of(source, request)
     history, heading = provenance.history(source, reader.opened, request), _heading(opened, request)
-    if request.if_needed and (fitting := await fitting_source(source, request)):
-        return await nothing_to_convert(opened, request, heading | fitting)
+    if request.if_needed:
+        from shardmill_workers.checkpoint.jobs import if_needed
+
+        if fitting := await if_needed.fitting_source(source, request):
+            return await if_needed.nothing_to_convert(opened, request, heading | fitting)
     refuse_overlap(source, reader, request)
     files = await produce(source, request, reader)
     origin = provenance.origin(source.state, request, patterns, files.side_files)
-    if request.if_needed and (earlier := await earlier_output(request, origin, files)):
-        return await nothing_to_convert(opened, request, heading | files.advice | earlier)
+    if request.if_needed and (earlier := await if_needed.earlier_output(request, origin, files)):
+        return await if_needed.nothing_to_convert(opened, request, heading | files.advice | earlier)
     record = provenance.record_bytes(origin | history, files.outputs, files.result)
     files.add_marker(RECORD_FILE, record)
     replaced = await find_replaced(files, request)

@@ -96,7 +96,7 @@ async def produce(source: Source, request: ConvertRequest, reader: Reader) -> Ou
         source = await _translated(source, request)
         files = await writer_of(request.format).write(source, request, reader)
     files.holds = files.holds or source.state
-    if files.holds.naming == "titan" and request.format != "megatron":
+    if source.state.naming == "titan" and request.format not in (*WEIGHT_FORMATS, "megatron"):
         files.warnings.append(
             "the tensors keep torchtitan's names; for a transformers model's, give --model"
         )

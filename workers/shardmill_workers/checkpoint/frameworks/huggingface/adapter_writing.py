@@ -9,9 +9,9 @@ from typing import Any
 from shardmill_workers.checkpoint.architectures.prefixes import find_prefix
 from shardmill_workers.checkpoint.containers.folder import Folder
 from shardmill_workers.checkpoint.containers.model_files import find_base_config
+from shardmill_workers.checkpoint.containers.named_weights import weights_only
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.safetensors_file import read_safetensors
-from shardmill_workers.checkpoint.containers.state_dicts import weights_only
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.huggingface.adapter_config import (
     AdapterConfig,

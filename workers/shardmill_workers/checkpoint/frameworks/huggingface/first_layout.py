@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from shardmill_workers.checkpoint.architectures.peft_names import file_key
+from shardmill_workers.checkpoint.containers.named_weights import weights_only
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
-from shardmill_workers.checkpoint.containers.state_dicts import weights_only
 from shardmill_workers.checkpoint.frameworks.huggingface.adapters import PEFT_PREFIX
 from shardmill_workers.checkpoint.frameworks.huggingface.writing import own_weights
 from shardmill_workers.checkpoint.requests import ConvertRequest

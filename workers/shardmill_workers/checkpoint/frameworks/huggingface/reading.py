@@ -13,12 +13,12 @@ from shardmill_workers.checkpoint.containers.folder import (
     blame_file,
     read_json,
 )
+from shardmill_workers.checkpoint.containers.named_weights import weights_only
 from shardmill_workers.checkpoint.containers.safetensors_file import read_safetensors
 from shardmill_workers.checkpoint.containers.state_dicts import (
     flatten,
     read_state,
     twins_in,
-    weights_only,
 )
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.huggingface.file_names import (

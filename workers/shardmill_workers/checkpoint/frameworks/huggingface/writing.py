@@ -5,8 +5,8 @@ from dataclasses import replace
 from shardmill_workers.checkpoint.architectures.prefixes import (
     strip_prefix,
 )
+from shardmill_workers.checkpoint.containers.named_weights import weights_only
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
-from shardmill_workers.checkpoint.containers.state_dicts import weights_only
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.huggingface.weight_files import (
     Export,
