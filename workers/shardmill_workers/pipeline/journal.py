@@ -60,7 +60,9 @@ class Journal:
     ) -> None:
         """`sync_disk` makes the tasks' files durable, if the tasks do not."""
         self._folder, self._lease, self._sync_disk = folder, lease, sync_disk
-        self._shortest_pause = _SHORTEST_PAUSE_SECONDS
+        self._shortest_pause = (
+            _PAUSE_BETWEEN_SYNCS_SECONDS if sync_disk else _SHORTEST_PAUSE_SECONDS
+        )
         self._earlier: dict[tuple[str, str, str], FinishedTask] = {}
         self._failed_sync: StorageError | None = None
         self._waiting: list[FinishedTask] = []
@@ -109,7 +111,6 @@ class Journal:
                 except StorageError as error:
                     self._failed_sync = error
                     raise
-                self._shortest_pause = _PAUSE_BETWEEN_SYNCS_SECONDS
             await self._write(self._waiting[:count])
             del self._waiting[:count]
 
