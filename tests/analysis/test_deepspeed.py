@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from shardmill_workers.analysis.request import AnalyzeRequest
 from tests.analysis.reference import expected_values
@@ -39,6 +40,7 @@ def without_last_boundary(index):
 
 
 # One test, because starting DeepSpeed takes most of its time.
+@pytest.mark.slow
 def test_deepspeed_writes_the_same_files_and_draws_a_curriculum_from_ours(tmp_path):
     rows = [np.pad(row, (0, 24 - len(row))) for row in random_sequences(600, longest=24)]
     configs = {

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import jsonschema
+import pytest
 
 from shardmill.api import examples
 from shardmill.api.openapi import openapi_document
@@ -30,6 +31,7 @@ def test_every_example_is_valid():
         parse_submission(json.dumps(example))
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(tmp_path):
     checks = [
         "not_a_server_error",

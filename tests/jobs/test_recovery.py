@@ -56,6 +56,7 @@ def test_sigterm_leaves_a_job_resumable_and_is_no_crash(daemon, tmp_path):
     assert "Traceback" not in daemon.log
 
 
+@pytest.mark.slow
 def test_a_job_that_keeps_killing_the_daemon_fails_and_its_neighbour_does_not(daemon, tmp_path):
     innocent = hold(daemon, "innocent")
     daemon.client.submit("scripted", destination="x", fault="kill-daemon")
@@ -85,6 +86,7 @@ def test_a_task_that_kills_its_workers_harms_no_other_job(daemon, tmp_path):
     assert entries(tmp_path) == ["other"]
 
 
+@pytest.mark.slow
 def test_a_small_job_passes_huge_ones_that_hold_every_slot(daemon, tmp_path):
     huge = [hold(daemon, name) for name in ("a", "b")]
     assert daemon.run("scripted", destination="small").state == "succeeded"

@@ -70,6 +70,7 @@ def test_every_ending_is_posted_signed_and_a_silent_webhook_holds_up_no_other(tm
         event(posts[0], OTHER_SECRET)
 
 
+@pytest.mark.slow
 def test_a_notice_outlasts_refusals_a_kill_and_its_jobs_deletion(tmp_path):
     with (
         receiver(500, 307, None) as (url, posts),

@@ -39,6 +39,7 @@ def one_epoch(data, documents, length, **options):
         return next(loader)
 
 
+@pytest.mark.slow
 @settings(deadline=None, derandomize=True, max_examples=60)
 @given(
     seed=st.integers(0, 999),

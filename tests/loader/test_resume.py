@@ -74,6 +74,7 @@ def test_any_stops_with_any_layouts_give_one_order(setups, name, seed, legs):
         run_legs({**setups[name], "seed": seed}, legs)
 
 
+@pytest.mark.slow
 @settings(deadline=None, derandomize=True, max_examples=3)
 @given(name=names, legs=legs(st.integers(0, 2), 3))
 @example(name="curriculum", legs=[(1, 3, 1, 6, 2), (2, 1, 1, 5, 1)])

@@ -110,6 +110,7 @@ else:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("end", "saved", "status"), [("next", 10, 0), ("stop", 5, 143), ("kill", 5, -9)]
 )

@@ -146,6 +146,7 @@ def test_a_crash_shows_no_mixture_and_the_next_attempt_finishes(cases):
     assert step > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cases", LOCAL + BLOB, indirect=True)
 def test_a_crashed_job_that_is_cancelled_leaves_the_old_output_or_the_new(cases):
     for step, case in cases:
@@ -186,6 +187,7 @@ def test_another_job_completes_a_crashed_commit_before_it_fails(cases):
     assert step > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cases", LOCAL + BLOB, indirect=True)
 def test_an_attempt_that_wakes_after_its_successor_changes_nothing(cases):
     for step, case in cases:

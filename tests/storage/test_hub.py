@@ -208,6 +208,7 @@ def test_chosen_files_are_downloaded_and_then_outlast_the_hub(hub, monkeypatch):
     assert hub.requests == []
 
 
+@pytest.mark.slow
 def test_a_download_that_hangs_half_way_times_out(hub, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda _: None)  # the library's pauses between its tries
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 1000)
