@@ -234,6 +234,8 @@ class _Table:
         for key, (path, dtype, shape, numbers) in self._items.items():
             axes, rows = len(shape), array("q")
             listed = list(zip(*[iter(numbers)] * (2 * axes + 3), strict=True))
+            for name, _, _ in () if dtype else listed:  # a rank of replicas is a rank too
+                files.setdefault(self._names[name], [len(files), 0, 0])
             # Each rank's own metadata lists the replicas that it holds. The first one counts.
             for *box, name, start, length in sorted({r[:axes]: r for r in listed[::-1]}.values()):
                 file = files.setdefault(self._names[name], [len(files), 0, 0])
