@@ -59,10 +59,10 @@ def peak_bytes(seq_len: int) -> float:
 def main(parts: list[str]) -> None:
     if "deepspeed" in parts:
         ratios = measure(1_000_000, "with_deepspeed", "DistributedDataAnalyzer", 1)
-        print(f"\n{spread([1 / ratio for ratio in ratios], 1)} times as fast; the target is 30.\n")
+        print(f"\n{spread([1 / ratio for ratio in ratios], 1)} times as fast.\n")
     if "numpy" in parts:
         ratios = measure(10_000_000, "with_numpy", "numpy script", 3)
-        print(f"\n{spread(ratios)} times the script's time; the target is at most 1.5.\n")
+        print(f"\n{spread(ratios)} times the script's time.\n")
     if "memory" in parts:
         fewer, more = peak_bytes(4), peak_bytes(2)
         print(

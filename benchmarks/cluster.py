@@ -68,7 +68,7 @@ def overhead(source: Path) -> None:
             results = compare(contenders, rounds=5)
             report(title, results, baseline="pool")
             ratios = results["Ray"].ratios_to(results["pool"])
-            print(f"{spread(ratios)} times the pool's time; the target is at most 1.3.\n")
+            print(f"{spread(ratios)} times the pool's time.\n")
 
 
 def scaling(source: Path) -> None:
@@ -99,7 +99,7 @@ def scaling(source: Path) -> None:
     header = [f"{NODE_BYTES_PER_SECOND / 1e6:.0f} MB/s each way for each node", "Seconds"]
     print(markdown_table(header, [[name, spread(r.seconds)] for name, r in results.items()]), "\n")
     ratios = results["one node"].ratios_to(results["two nodes"])
-    print(f"{spread(ratios)} times as fast; the target is at least 1.7.\n")
+    print(f"{spread(ratios)} times as fast.\n")
 
 
 def main(parts: list[str]) -> int:

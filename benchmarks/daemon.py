@@ -171,7 +171,7 @@ def measure_growth() -> None:
                     row += [sum(each.num_fds() for each in group)]
                 rows.append(row)
     header = ["Conversions", "Daemon MB", "Its open files", "Workers' MB", "Their open files"]
-    print(markdown_table(header, rows), end="\n\nThe target is that all stay flat.\n")
+    print(markdown_table(header, rows))
 
 
 if __name__ == "__main__":

@@ -63,7 +63,6 @@ def throughput() -> None:
         for name, found in rates.items()
     ]
     print(markdown_table(header, rows))
-    print("\nThe targets: half the gather's, a third with boundaries, 10 times fms-fsdp's.")
     if len(runs) < len(RUNS):
         print("fms-fsdp was not run: FMS_FSDP_CHECKOUT is not set.")
 
@@ -96,7 +95,7 @@ def waiting() -> None:
         [f"{size} x {SEQ_LEN:,} tokens a rank", waited(size, time.sleep), waited(size, spin)]
         for size in (8, 64, 512)
     ]
-    print(markdown_table(header, rows), "\n\nThe target is under 1%.")
+    print(markdown_table(header, rows))
 
 
 def steadiness() -> None:
@@ -136,7 +135,7 @@ def memory() -> None:
             held = sum(map(int, re.findall(r"(?:RssAnon|VmPTE):\s*(\d+)", status))) * 1024
             rows.append([f"{gibibytes:,} GiB", f"{seconds:.2f}", f"{held / 1e6:.0f}"])
     header = ["Dataset", "Seconds to the first batch", "A worker's MB, with page tables"]
-    print(markdown_table(header, rows), "\n\nThe target is under 200 MB.")
+    print(markdown_table(header, rows))
 
 
 if __name__ == "__main__":

@@ -77,10 +77,7 @@ def against_datatrove(out: Path) -> None:
     seconds = [result.cpu_seconds for result in results.values()]
     rates = [MEGABYTES / statistics.median(rounds) for rounds in seconds]
     ratios = [theirs / own for own, theirs in zip(*seconds, strict=True)]
-    print(
-        f"{rates[0]:.1f} MB a CPU second against {rates[1]:.2f}: "
-        f"{spread(ratios)} times; the target is at least 25.\n"
-    )
+    print(f"{rates[0]:.1f} MB a CPU second against {rates[1]:.2f}: {spread(ratios)} times.\n")
 
 
 def against_tokenizers(out: Path) -> None:
@@ -94,7 +91,6 @@ def against_tokenizers(out: Path) -> None:
         ]
         results = compare(contenders, 1, warm_up=False)
         report(f"{MEGABYTES} MB, {name}", results, baseline="tokenizers")
-    print("The target is a time of at most that of tokenizers.\n")
 
 
 def in_both_orders(out: Path, sources: list[Path], rounds: int) -> None:
@@ -113,7 +109,7 @@ def in_both_orders(out: Path, sources: list[Path], rounds: int) -> None:
     results = compare(contenders, rounds, warm_up=rounds > 1)
     report(f"{len(sources) * MEGABYTES:,} MB, GPT-2, 2 workers", results, baseline="in order")
     ratios = results["shuffled"].ratios_to(results["in order"])
-    print(f"Shuffled: {spread(ratios)} times as long; the target is at most 1.5.\n")
+    print(f"Shuffled: {spread(ratios)} times as long.\n")
 
 
 def packed(out: Path) -> None:
@@ -126,13 +122,13 @@ def packed(out: Path) -> None:
     results = compare(contenders)
     report("One file, GPT-2", results, baseline=plain.name)
     ratios = results[f"{plain.name}.gz"].ratios_to(results[plain.name])
-    print(f"gzip: {spread(ratios)} times as long as the plain file; the target is at most 1.15.\n")
+    print(f"gzip: {spread(ratios)} times as long as the plain file.\n")
 
 
 def memory(out: Path) -> None:
     """The corpus ten times over. Once is enough to fill the engine's cache of words."""
     in_both_orders(out, [corpus()] * 10, 1)
-    print("The peak is that of all three processes; the target is 500 MB for each worker.\n")
+    print("The peak is that of all three processes.\n")
 
 
 PARTS = {

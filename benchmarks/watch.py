@@ -17,7 +17,6 @@ from tests.support.daemon import Daemon, wait_until
 WATCHES = 100
 CHECKPOINTS = 5
 SECONDS = 60
-TARGET_PERCENT = 5
 CHECKPOINT = Path(__file__).parents[1] / "tests/data/trainer-z2/checkpoint-3"
 
 
@@ -60,7 +59,7 @@ def main() -> None:
     print(markdown_table(["Idle watches", "% of a core"], rows))
     print(
         f"\nEach run has {CHECKPOINTS} Trainer checkpoints on a local disk, and the default "
-        f"interval. The target is under {TARGET_PERCENT}%."
+        "interval."
     )
 
 
