@@ -24,6 +24,11 @@ class Patch(NamedTuple):
     def size(self) -> int:
         return len(self.template)
 
+    @property
+    def reach(self) -> int:
+        """How many segments back the first one lies whose CRC it holds."""
+        return max((back for _, back in self.slots), default=0)
+
     def filled(self, crcs: Sequence[int]) -> bytes:
         data = bytearray(self.template)
         for (position, _), crc in zip(self.slots, crcs, strict=True):

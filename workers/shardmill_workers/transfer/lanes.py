@@ -102,7 +102,7 @@ class _LaneState:
         yield -1, None  # the end
 
     def _can_fill(self, index: int, patch: Patch) -> bool:
-        first = index - max((back for _, back in patch.slots), default=0)
+        first = index - patch.reach
         return self.lane.start <= self.bounds[first] and self.bounds[index + 1] <= self.lane.stop
 
     def produce(self, index: int, part: Part | Patch, notes: Notes) -> Buffer:

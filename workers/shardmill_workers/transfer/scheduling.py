@@ -56,7 +56,7 @@ def _cut_anywhere(
     for index, segment in enumerate(output.segments):
         begin, end = bounds[index], bounds[index + 1]
         if isinstance(segment, Patch):
-            if any(index - back < first_whole for _, back in segment.slots):
+            if index - segment.reach < first_whole:
                 late_patches.append(index)
                 if start < begin:
                     yield Lane(number, start, begin), *lead
@@ -89,7 +89,7 @@ def _cut_into_parts(
     step = part * max(task_bytes // part, _LEAST_PARTS_OF_ZIP if output.has_checksums else 1)
     for index, segment in enumerate(output.segments):
         if isinstance(segment, Patch):
-            first = bounds[index - max((back for _, back in segment.slots), default=0)]
+            first = bounds[index - segment.reach]
             if first // step != (bounds[index + 1] - 1) // step:
                 late_patches.append(index)
     for start in range(0, size, step):
@@ -165,10 +165,7 @@ def schedule(
         ]:
             order, place = _order_for(lead, gathers), lead.place(offset) if lead else (-1, 0)
             if order is Order.GATHERED and lead and 2 * lead.size < size:
-                place = (
-                    -1,
-                    0,
-                )  # a file of many tensors goes on where the one before it ends
+                place = (-1, 0)  # a file of many tensors goes on where the one before it ends
             placed.append((order, place, lane))
 
     return Schedule(_deal(sorted(placed), task_bytes, destination), late_patches, in_parts)
