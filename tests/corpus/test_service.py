@@ -9,10 +9,11 @@ import pytest
 from shardmill_workers.corpus import joining
 from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.pipeline.runner import JobControl, run_job
+from shardmill_workers.transfer import uploads
 from tests.corpus.samples import json_lines, read_rows, read_texts, shuffled, texts
 from tests.corpus.test_reading import parquet
 from tests.corpus.test_shards_and_merge import merge, shard_prefixes
-from tests.support import jobs
+from tests.support import gcs, jobs
 from tests.support.daemon import Daemon
 from tests.support.files import read_tree, upload, write_tree
 
@@ -78,7 +79,7 @@ def test_an_interrupted_job_writes_only_the_shards_that_it_lacks(mill, monkeypat
             copied.append(self.location)
             if len(copied) == 4:
                 job.cancel()
-            await copy(self, advance)
+            return await copy(self, advance)
 
         monkeypatch.setattr(joining._Copy, "write", copy_until_the_fourth)
         await job
@@ -133,3 +134,18 @@ def test_a_failure_is_a_message_and_an_exit_status(mill, byte_tokenizer):
     assert "Traceback" not in done.stderr
     assert not (mill.folder / "out").exists()
     assert jobs.shardmill("preprocess", path, "--tokenizer", byte_tokenizer).returncode == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"shard_size": "20kB"}], ids=str)
+def test_a_part_of_an_upload_may_end_at_any_byte(
+    mill, gcs_service, gcs_url, tiny_tasks, monkeypatch, options
+):
+    monkeypatch.setattr(gcs, "_LEAST_PART_BYTES", 0)
+    monkeypatch.setattr(uploads, "_MOST_UNSHARED_BYTES", 0)
+    monkeypatch.setattr(uploads, "part_bytes_for", lambda _: 1201)
+    source = mill.file(texts(120))
+    mill.run(source, destination=mill.folder / "local/c", **options)
+    result = mill.run(source, destination=f"{gcs_url}/out/c", **options)
+    assert "finish uploads" in [phase["name"] for phase in result["stats"]["phases"]]
+    assert read_tree(f"{gcs_url}/out") == read_tree(mill.folder / "local")
+    assert gcs_service.uploads == {}

@@ -9,14 +9,17 @@ import subprocess
 import sys
 import zipfile
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
 from shardmill_workers import storage
 from shardmill_workers.checkpoint.requests import ConvertRequest
+from shardmill_workers.corpus import joining
+from shardmill_workers.corpus.request import MergeRequest
 from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.errors import DamagedFileError, StorageError
 from shardmill_workers.pipeline.runner import JobControl
@@ -27,6 +30,7 @@ from shardmill_workers.transfer.content import Zeros
 from shardmill_workers.transfer.outputs import Output
 from tests.support import checkpoints, gcs, services
 from tests.support.daemon import PATIENCE_SECONDS, wait_until
+from tests.support.datasets import write_flat
 from tests.support.files import read_tree, write_tree
 from tests.support.jobs import has_ended, in_loop, run, shardmill, start, stop, until
 from tests.support.proxy import FAULTS, proxy
@@ -151,7 +155,7 @@ def test_parts_may_end_at_any_byte(gcs_service, gcs_url, tmp_path, monkeypatch, 
     monkeypatch.setattr(gcs, "_LEAST_PART_BYTES", 0)
     monkeypatch.setattr(scheduling, "_LEAST_TASK_BYTES", 1)
     monkeypatch.setattr(scheduling, "_MOST_TASKS_UNSHARED", 0)
-    monkeypatch.setattr(scheduling, "_MOST_UNSHARED_BYTES", 0)
+    monkeypatch.setattr(uploads, "_MOST_UNSHARED_BYTES", 0)
     for number in range(2):
         size = max(map(len, right.values())) // chance.randrange(10, 60) | 1
         for module in (scheduling, uploads):
@@ -310,3 +314,53 @@ def test_an_old_output_stays_until_the_new_one_is_whole(store, tag, expected):
     store.assert_holds(old)
     run(request)
     store.assert_holds(expected)
+
+
+@pytest.fixture(scope="module")
+def merged(tmp_path_factory):
+    """Three pairs whose ends fall inside parts, and the 70 MB of their merge."""
+    folder, chance = tmp_path_factory.mktemp("pairs"), np.random.default_rng(0)
+    tokens = [chance.integers(0, 1 << 16, size, "<u2") for size in (33_000_001, 3, 2_000_003)]
+    prefixes = [write_flat(folder / str(n), ids, [1, len(ids) - 1]) for n, ids in enumerate(tokens)]
+    run(request := MergeRequest(source=tuple(prefixes), destination=str(folder / "out/all")))
+    tree = read_tree(folder / "out")
+    assert tree["all.bin"] == np.concatenate(tokens).tobytes()
+    return request, tree
+
+
+def merge_into(store, merged):
+    return replace(merged[0], destination=f"{store.out}/all")
+
+
+@in_loop
+async def test_a_resumed_merge_sends_only_the_missing_parts(store, merged):
+    await suspend(request := merge_into(store, merged), joining._Copy, "write", 1)
+    assert "all.bin" not in read_tree(store.out)
+    with store.through_proxy() as running:
+        await start(request, InlineEngine(1))
+    assert count(PART, running) == 1
+    store.assert_holds(merged[1])
+
+
+@only_on("s3")
+@pytest.mark.parametrize("ending", ["cancelled", "aborted"])
+@in_loop
+async def test_a_merge_leaves_no_upload(store, merged, ending):
+    with stalled(joining._Copy, "write", 1) as has_come:
+        job = start(request := merge_into(store, merged), InlineEngine(1), control := JobControl())
+        await until(has_come, job)
+        assert store.open_uploads()
+        await stop(job, control if ending == "aborted" else None)
+    if ending == "aborted":
+        await storage.blob_store(store.url).abort_uploads(store.url, lambda _: True)
+        await start(request, InlineEngine(1))
+    store.assert_holds(merged[1] if ending == "aborted" else {})
+
+
+def test_a_merge_on_a_bad_network_changes_no_byte(store, merged):
+    chances = dict.fromkeys(FAULTS, 0.05) | {"stall": 0.01}
+    with store.through_proxy(timeout=3, seed=store.url[:2], **chances) as running:
+        done = shardmill("merge", *merged[0].sources, f"{store.out}/all", "--workers=2")
+    assert done.returncode == 0, done.stderr
+    assert running.faults.total() > 0
+    store.assert_holds(merged[1])

@@ -1,21 +1,24 @@
-"""The tasks that write one output pair from segments of others, in constant memory."""
+"""The phase that writes output pairs from segments of others, in constant memory."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from shardmill_workers import storage
 from shardmill_workers.concurrency import read_ahead
-from shardmill_workers.corpus import sizing
 from shardmill_workers.corpus.shards import INDEX_BLOCK, Segment
 from shardmill_workers.formats.indexed import Dialect, IndexWriter, Integers, ListedShard, Pair
 from shardmill_workers.formats.indexed.layout import CODES
-from shardmill_workers.pipeline.plan import Advance, Staging, Task
+from shardmill_workers.pipeline.plan import Advance, Phase, Run, Task
 from shardmill_workers.sizes import MIB
-from shardmill_workers.storage import ByteRange
+from shardmill_workers.storage import ByteRange, Writer
+from shardmill_workers.transfer import uploads
+from shardmill_workers.transfer.content import overlaps
+from shardmill_workers.transfer.uploads import PartWriter, SharedFile, Tag, Target
 
 _COPY_TASK_BYTES = 64 * MIB
 _COPY_BLOCK_BYTES = 4 * MIB
@@ -33,22 +36,29 @@ class _Copy:
     ranges: Sequence[ByteRange]
     offset: int | None
     """None if this is the whole file."""
+    target: Target | None
 
-    async def write(self, advance: Advance) -> None:
+    def _open(self, tags: list[Tag]) -> Writer:
         if self.offset is None:
-            writer = storage.create(self.location, sum(part.length for part in self.ranges))
-        else:
-            writer = storage.write_at(self.location, self.offset)
+            return storage.create(self.location, sum(part.length for part in self.ranges))
+        if self.target:
+            held_bytes = storage.traits(self.location).writer_bytes
+            return PartWriter(self.target, self.offset, tags, held_bytes)
+        return storage.write_at(self.location, self.offset)
+
+    async def write(self, advance: Advance) -> list[Tag]:
+        tags: list[Tag] = []
         blocks = (
             ByteRange(file, block.start, len(block))
             for file, offset, length in self.ranges
             for block in _blocks(range(offset, offset + length), _COPY_BLOCK_BYTES)
         )
         contents = read_ahead(lambda block: storage.read(*block), blocks, _READS_AHEAD)
-        async with writer, aclosing(contents):
+        async with self._open(tags) as writer, aclosing(contents):
             async for content in contents:
                 await writer.write(content)
                 advance(len(content))
+        return tags
 
 
 class _IndexBlock(NamedTuple):
@@ -102,38 +112,57 @@ class _Index:
                     await index.write_boundaries(boundaries)
 
 
-Writing = _Copy | _Index
+async def _write(_shared: None, writing: _Copy | _Index, advance: Advance) -> list[Tag] | None:
+    return await writing.write(advance)
 
 
-async def write(_shared: None, writing: Writing, advance: Advance) -> None:
-    await writing.write(advance)
-
-
-async def writing_tasks(
-    staging: Staging, shard: ListedShard, segments: Sequence[Segment], dtype: str
-) -> list[Task[Writing]]:
-    """Where the store allows it, several tasks share the `.bin`."""
-    data, index = f"{shard.name}.bin", f"{shard.name}.idx"
-    tasks: list[Task[Writing]] = [
-        Task(
-            index,
-            shard.sequences * _INDEX_BYTES_A_SEQUENCE,
-            _Index(staging.path(index), segments, shard, dtype),
-        )
-    ]
-    ranges = [
-        ByteRange(pair.data, block.start * pair.width, len(block) * pair.width)
+def _copy_tasks(
+    file: SharedFile, location: str, segments: Sequence[Segment], step: int, target: Target | None
+) -> Iterator[Task[_Copy | _Index]]:
+    sources = [
+        ByteRange(pair.data, tokens.start * pair.width, len(tokens) * pair.width)
         for pair, _, _, tokens in segments
-        for block in _blocks(tokens, _COPY_TASK_BYTES // pair.width)
     ]
-    location, offset = staging.path(data), 0
-    groups = sizing.pack(ranges, lambda part: part.length, _COPY_TASK_BYTES)
-    is_shared = len(groups) > 1 and storage.traits(location).writes_at_offsets
-    for group in groups if is_shared else [ranges]:
-        size = sum(part.length for part in group)
-        copy = _Copy(location, group, offset if is_shared else None)
-        tasks.append(Task(f"{data}@{offset}", size, copy))
-        offset += size
-    if is_shared:
-        await storage.reserve(location, offset)
-    return tasks
+    bounds = list(accumulate((source.length for source in sources), initial=0))
+    for start in range(0, file.size or 1, step):
+        stop = min(start + step, file.size)
+        ranges = [
+            ByteRange(sources[index].file, sources[index].offset + low, high - low)
+            for index, low, high in overlaps(bounds, start, stop)
+        ]
+        copy = _Copy(location, ranges, start if step < file.size else None, target)
+        yield Task(f"{file.name}@{start}", stop - start, copy)
+
+
+async def write_pairs(
+    run: Run, pairs: Sequence[tuple[ListedShard, Sequence[Segment]]], dtype: str
+) -> None:
+    """Where the store allows it, several tasks share each large `.bin`."""
+    staging, width = run.staging, np.dtype(dtype).itemsize
+    traits = storage.traits(staging.files)
+    files = [SharedFile(f"{shard.name}.bin", shard.tokens * width) for shard, _ in pairs]
+    steps = [file.size or 1 for file in files]
+    most_unshared = uploads.most_unshared(sum(file.size for file in files), _COPY_TASK_BYTES)
+    uploaded = {}
+    for number, file in enumerate(files):
+        if traits.writes_at_offsets and file.size > _COPY_TASK_BYTES:
+            steps[number] = _COPY_TASK_BYTES
+            await storage.reserve(staging.path(file.name), file.size)
+        elif traits.shares_uploads and file.size > most_unshared:
+            steps[number] = file.part_bytes * max(1, _COPY_TASK_BYTES // file.part_bytes)
+            uploaded[number] = file
+
+    async def build(suffix: str) -> None:
+        targets = await uploads.begin_uploads(run, uploaded, suffix) if uploaded else {}
+        tasks: list[Task[_Copy | _Index]] = []
+        for number, (file, (shard, segments)) in enumerate(zip(files, pairs, strict=True)):
+            index = _Index(staging.path(name := f"{shard.name}.idx"), segments, shard, dtype)
+            tasks.append(Task(name, shard.sequences * _INDEX_BYTES_A_SEQUENCE, index))
+            location = staging.path(file.name)
+            tasks += _copy_tasks(file, location, segments, steps[number], targets.get(number))
+        results = await run.phase(Phase(f"write{suffix}", "bytes", _write, None, tasks))
+        if targets:
+            tags = [tag for result in results for tag in result or ()]
+            await uploads.finish_uploads(run, targets, tags, (), suffix)
+
+    await uploads.anew_if_lost(build)

@@ -13,7 +13,7 @@ import numpy as np
 from shardmill_workers import storage
 from shardmill_workers.corpus import joining, shards
 from shardmill_workers.corpus.replacing import earlier_files
-from shardmill_workers.corpus.shards import Cut
+from shardmill_workers.corpus.shards import Cut, Segment
 from shardmill_workers.errors import ShardmillError, UsageError
 from shardmill_workers.formats.indexed import (
     MANIFEST_SUFFIX,
@@ -82,7 +82,7 @@ class DatasetOutput:
 
     async def write(self, run: Run, parts: Mapping[str, Sequence[Pair]]) -> list[dict[str, Any]]:
         """Join each dataset's parts, and describe the datasets."""
-        tasks: list[Task[joining.Writing]] = []
+        planned: list[tuple[ListedShard, list[Segment]]] = []
         written: dict[str, list[ListedShard]] = {}
         for (name, pairs), cuts in zip(parts.items(), await self._cuts(run, parts), strict=True):
             written[name] = []
@@ -95,11 +95,11 @@ class DatasetOutput:
                     tokens=sum(len(segment.tokens) for segment in segments),
                 )
                 written[name].append(shard)
-                tasks += await joining.writing_tasks(run.staging, shard, segments, self.dtype)
+                planned.append((shard, segments))
         if self.shard_bytes:
             shard_names = (shard.name for listed in written.values() for shard in listed)
             await run.announce([name + end for name in shard_names for end in (".bin", ".idx")])
-        await run.phase(Phase("write", "bytes", joining.write, None, tasks))
+        await joining.write_pairs(run, planned, self.dtype)
         for name, listed in written.items():
             await self._write_records(run, name, listed)
         return [self._describe(name, listed) for name, listed in written.items()]

@@ -2,14 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from shardmill_workers import storage
 from shardmill_workers.concurrency import map_bounded
 from shardmill_workers.pipeline.plan import Advance, Phase, Run, Task
 from shardmill_workers.storage import Traits
-from shardmill_workers.storage.base import UploadLostError
-from shardmill_workers.storage.scope import note_doubtful_upload
 from shardmill_workers.transfer.checksums import Audit, Coverage
 from shardmill_workers.transfer.content import DAMAGED, Notes, SourceEntry
 from shardmill_workers.transfer.entries import Sources
@@ -18,7 +17,12 @@ from shardmill_workers.transfer.outputs import Output, signature
 from shardmill_workers.transfer.packing import Packed, PagedPlan, PageMark, bind
 from shardmill_workers.transfer.scheduling import schedule
 from shardmill_workers.transfer.sealing import Seal, fill_seals, seals_of, write_seals
-from shardmill_workers.transfer.uploads import SharedFile, begin_uploads, finish_uploads
+from shardmill_workers.transfer.uploads import (
+    SharedFile,
+    anew_if_lost,
+    begin_uploads,
+    finish_uploads,
+)
 
 
 class Outcome(NamedTuple):
@@ -77,13 +81,7 @@ class Transfer(NamedTuple):
         )
 
     async def execute(self, run: Run, name: str) -> Outcome:
-        """If the store has lost an upload, as it may while a job is suspended, all starts anew."""
-        for suffix in ("", " again"):
-            try:
-                return await self._build(run, name, suffix)
-            except UploadLostError:
-                note_doubtful_upload()
-        return await self._build(run, name, " once more")
+        return await anew_if_lost(partial(self._build, run, name))
 
     async def _build(self, run: Run, name: str, suffix: str) -> Outcome:
         route = Route(self.source, run.staging if self.writes else None)

@@ -9,6 +9,7 @@ from shardmill_workers.formats.zip_writer import Patch
 from shardmill_workers.sizes import GIB, KIB, MIB
 from shardmill_workers.storage import Traits
 from shardmill_workers.storage.base import ONE_REQUEST_BYTES, part_bytes_for
+from shardmill_workers.transfer import uploads
 from shardmill_workers.transfer.content import Constant, Content, Place, overlaps, reads_of
 from shardmill_workers.transfer.outputs import GATHER_BYTES, Lane, LaneGroup, Order, Output
 from shardmill_workers.transfer.stripes import Stripe
@@ -25,8 +26,6 @@ _WIDE_SPREAD = 16
 _MOST_OPEN_LANES = 128
 _WRITER_BUDGET = 96 * MIB
 _MOST_TASKS_UNSHARED = 4
-_MOST_UNSHARED_BYTES = 256 * MIB
-"""Sharing an upload takes several more round trips, which a smaller object would not win back."""
 _LEAST_PARTS_OF_ZIP = 8
 """In a zip's lane, since one of them may have to go through the store twice."""
 _DEAR_REQUEST_BYTES = 256 * KIB
@@ -143,7 +142,7 @@ def schedule(
     task_bytes = min(max(total // _TASKS, _LEAST_TASK_BYTES), _MOST_TASK_BYTES)
     if gathers := source is not None and _gains_by_gathering(outputs, sizes, source):
         task_bytes = max(2, task_bytes // GATHER_BYTES) * GATHER_BYTES
-    most_unshared = max(_MOST_TASKS_UNSHARED * task_bytes, min(total // 2, _MOST_UNSHARED_BYTES))
+    most_unshared = uploads.most_unshared(total, _MOST_TASKS_UNSHARED * task_bytes)
     placed, late_patches, in_parts = [], {}, []
     for number, (output, size) in enumerate(zip(outputs, sizes, strict=True)):
         late: list[int] = []

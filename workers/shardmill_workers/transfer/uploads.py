@@ -6,17 +6,22 @@ object. That costs one more write and read of it; making it again could take a r
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from shardmill_workers import storage
 from shardmill_workers.concurrency import cancel_and_wait, map_bounded
 from shardmill_workers.pipeline.plan import Advance, Phase, Run, Staging, Task
+from shardmill_workers.sizes import MIB
 from shardmill_workers.storage import Buffer, Writer
 from shardmill_workers.storage.base import Blocks, Upload, UploadLostError, part_bytes_for
 from shardmill_workers.storage.guard import guarded, permit
+from shardmill_workers.storage.scope import note_doubtful_upload
+
+T = TypeVar("T")
 
 _BEGUN_AT_ONCE = 32
+_MOST_UNSHARED_BYTES = 256 * MIB
 
 Tag = list[Any]
 """An output's number, a part's index, and what the store has called that part."""
@@ -32,9 +37,12 @@ class SharedFile(NamedTuple):
     late: Sequence[tuple[int, int]] = ()
     """The offset and size of each late patch."""
 
+    @property
+    def part_bytes(self) -> int:
+        return part_bytes_for(self.size)
+
     def parts_of(self, offset: int, size: int) -> range:
-        part = part_bytes_for(self.size)
-        return range(offset // part, -(-(offset + size) // part))
+        return range(offset // self.part_bytes, -(-(offset + size) // self.part_bytes))
 
 
 class Target(NamedTuple):
@@ -56,7 +64,7 @@ class PartWriter(Writer):
     """Writes a lane of whole parts."""
 
     def __init__(self, target: Target, start: int, tags: list[Tag], held_bytes: int) -> None:
-        self._target, self._tags, self._size = target, tags, part_bytes_for(target.file.size)
+        self._target, self._tags, self._size = target, tags, target.file.part_bytes
         self._index, self._part = start // self._size, Blocks()
         self._late = {index for patch in target.file.late for index in target.file.parts_of(*patch)}
         self._most_sending = max(1, held_bytes // self._size)
@@ -96,6 +104,24 @@ class PartWriter(Writer):
     async def abort(self) -> None:
         """The upload stays open: other tasks share it, and the job ends it if it fails."""
         await cancel_and_wait(self._sending)
+
+
+def most_unshared(total: int, least: int) -> int:
+    """Sharing an upload takes several more round trips, which a smaller object would not win back.
+
+    `total` is the size of all that the job writes.
+    """
+    return max(least, min(total // 2, _MOST_UNSHARED_BYTES))
+
+
+async def anew_if_lost(build: Callable[[str], Awaitable[T]]) -> T:
+    """A store may lose an upload while a job is suspended. `build` gets a suffix for its phases."""
+    for suffix in ("", " again"):
+        try:
+            return await build(suffix)
+        except UploadLostError:
+            note_doubtful_upload()
+    return await build(" once more")
 
 
 async def begin_uploads(
@@ -144,7 +170,7 @@ async def _seal(
     target = targets[number]
     if (file := await storage.stat(location := f"{target.waiting}/{index}")) is None:
         raise UploadLostError(f"{location} was removed while the job ran; run it again")
-    part, start = bytearray(await storage.read(file)), index * part_bytes_for(target.file.size)
+    part, start = bytearray(await storage.read(file)), index * target.file.part_bytes
     for _, offset, data in fills:
         first, last = max(offset, start), min(offset + len(data), start + len(part))
         part[first - start : last - start] = data[first - offset : last - offset]
