@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -13,6 +14,7 @@ from shardmill.jobs import page_cache, state_folder
 from shardmill.jobs.sqlite import sqlite_database
 from shardmill_workers.errors import ShardmillError
 from shardmill_workers.storage.mounts import Mount
+from tests.support.daemon import wait_until
 
 MOUNTS = {
     "/": "ext4",
@@ -68,16 +70,47 @@ def test_a_database_moved_to_a_network_mount_leaves_wal_mode(tmp_path, monkeypat
             assert journal_mode(file) == mode
 
 
-def test_without_locks_a_second_daemon_is_still_refused(tmp_path, monkeypatch):
-    def no_locks(*_):
+@pytest.fixture
+def no_locks(monkeypatch):
+    def refuse(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
-    with state_folder.hold_state_folder(str(tmp_path)) as file:
-        journal_mode(file)
-    monkeypatch.setattr(fcntl, "lockf", no_locks)
+    monkeypatch.setattr(fcntl, "lockf", refuse)
+    monkeypatch.setattr(state_folder, "_PULSE_SECONDS", 0.01)
+    monkeypatch.setattr(state_folder, "_SILENT_SECONDS", 0.2)
+
+
+def test_without_locks_a_second_daemon_is_still_refused(tmp_path, no_locks, monkeypatch):
+    journal_mode(state_folder.SqliteFile(str(tmp_path / "jobs.sqlite3"), True, True))
+    monkeypatch.setattr(state_folder, "_PULSE_SECONDS", 3600)  # as after Ctrl-Z
     with state_folder.hold_state_folder(str(tmp_path)) as file:
         assert journal_mode(file) == "delete"
         with pytest.raises(ShardmillError, match="another daemon"):
             state_folder.hold_state_folder(str(tmp_path)).__enter__()
-    with state_folder.hold_state_folder(str(tmp_path)) as file:  # once the first has ended
+    # The first has ended. As in a new container, this one has its pid and its descriptor.
+    with state_folder.hold_state_folder(str(tmp_path)) as file:
         assert not file.has_locks
+
+
+def test_without_locks_the_first_release_and_this_one_see_each_other(
+    tmp_path, no_locks, monkeypatch
+):
+    lock = tmp_path / "daemon.lock"
+    monkeypatch.setattr(os, "_exit", lambda _: None)  # a busy machine may stall the pulse
+    with state_folder.hold_state_folder(str(tmp_path)):
+        lock.write_text("0123456789abcdef")  # it starts only if this stays
+        wait_until(lambda: lock.read_text() != "0123456789abcdef")
+    monkeypatch.setattr(time, "sleep", lambda _: lock.write_text("fedcba9876543210"))  # its pulse
+    with pytest.raises(ShardmillError, match="another daemon"):
+        state_folder.hold_state_folder(str(tmp_path)).__enter__()
+
+
+def test_without_locks_a_daemon_that_stalled_and_was_replaced_exits(
+    tmp_path, no_locks, monkeypatch
+):
+    exits = []
+    monkeypatch.setattr(os, "_exit", exits.append)
+    monkeypatch.setattr(state_folder, "_PULSE_SECONDS", 0.3)  # each comes too late
+    with state_folder.hold_state_folder(str(tmp_path)):
+        wait_until(lambda: (tmp_path / "daemon.lock").write_text("another's") and exits)
+    assert exits[0] == 1

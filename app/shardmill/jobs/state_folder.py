@@ -1,27 +1,25 @@
 """The folder that holds a daemon's SQLite database, which only one daemon may use."""
 
-import asyncio
 import errno
 import fcntl
 import os
 import threading
-import uuid
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from shardmill_workers import storage
+from shardmill.jobs.logs import log
 from shardmill_workers.errors import ShardmillError, UsageError
 from shardmill_workers.pipeline.areas import is_area_name
-from shardmill_workers.pipeline.lease import Lease, TakenError, beat_of
 from shardmill_workers.storage.mounts import mount_of
 from shardmill_workers.storage.os_errors import explained
 
 # WAL needs shared memory that network file systems lack, so it is used only on known local ones.
 _LOCAL_FILE_SYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay"}
 _LOCK, _DATABASE = "daemon.lock", "jobs.sqlite3"
+_PULSE_SECONDS, _SILENT_SECONDS = 0.5, 3
 
 
 @dataclass(frozen=True)
@@ -81,25 +79,43 @@ def hold_state_folder(folder: str) -> Iterator[SqliteFile]:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise _in_use(folder) from None
             has_locks = False
-            _take_lease(folder, held)
+            held.enter_context(_pulsing(lock, handle.fileno()))
         yield SqliteFile(database, is_local and has_locks, has_locks)
 
 
-def _take_lease(folder: str, held: ExitStack) -> None:
-    """On a mount without locks, hold the folder as a job holds its destination."""
-    token = uuid.uuid4().hex
-    lease = Lease(area := os.path.join(folder, "daemon.lease"), folder, None, token, 1, token)
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    run = partial(asyncio.run_coroutine_threadsafe, loop=loop)
-    held.callback(lambda: run(lease.release()).result())
-    make_area = partial(asyncio.to_thread, os.makedirs, area, 0o700, exist_ok=True)
+@contextmanager
+def _pulsing(lock: Path, descriptor: int) -> Iterator[None]:
+    """On a mount without locks, a live daemon keeps changing the file. Every release heeds that."""
+    ours = f"/proc/{os.getpid()}/fd/{descriptor}"
+    with suppress(OSError, ValueError):  # on this machine even a suspended daemon shows
+        if (theirs := lock.read_text().partition(" ")[0]) != ours and lock.samefile(theirs):
+            raise _in_use(str(lock.parent))
+
+    def beat() -> tuple[str, float]:
+        mark, began = f"{ours} {os.urandom(8).hex()}", time.monotonic()
+        lock.write_text(mark)
+        return mark, began
+
+    def pulse(mark: str, last: float) -> None:
+        while not stopped.wait(_PULSE_SECONDS):
+            with suppress(OSError):
+                if time.monotonic() - last >= _SILENT_SECONDS and lock.read_text() != mark:
+                    log.error("another daemon took %s while this one stalled", lock.parent)
+                    os._exit(1)  # an orderly stop would write to the database
+                mark, last = beat()
+
+    mark, _ = beat()
+    time.sleep(_SILENT_SECONDS)
+    if lock.read_text() != mark:
+        raise _in_use(str(lock.parent))
+    stopped = threading.Event()
+    thread = threading.Thread(target=pulse, args=beat(), daemon=True)
+    thread.start()
     try:
-        run(lease.acquire(make_area, partial(storage.walk, area))).result()
-    except TakenError:
-        raise _in_use(folder) from None
-    held.callback(Path(beat_of(lease.location)).unlink, missing_ok=True)
-    held.callback(run(lease.keep_alive()).cancel)
+        yield
+    finally:
+        stopped.set()
+        thread.join()
 
 
 def _in_use(folder: str) -> ShardmillError:
