@@ -126,6 +126,29 @@ def test_a_wait_longer_than_the_clients_patience_is_not_begun(connect):
     assert caught.value.status == 429
 
 
+def test_a_waits_time_limit_also_ends_its_retries(connect):
+    busy = answering((503, PROBLEM, {"Retry-After": "60"}))
+    with busy as (url, _), connect(url) as call, pytest.raises(TimeoutError, match="ran out"):
+        call("wait", "abc", 30)
+
+
+def test_a_change_that_may_have_arrived_is_not_sent_again(connect):
+    with answering((200, JOB, {}), None) as (url, received), connect(url) as call:
+        job = call("get", "abc")
+        with pytest.raises(DaemonUnreachableError):
+            call("retry", job)
+    assert len(received) == 2
+
+
+def test_the_blocking_client_retries_inside_an_event_loop():
+    async def as_in_a_notebook(url):
+        with Client(url) as client:
+            return client.get("abc")
+
+    with answering((503, PROBLEM, {}), (200, JOB, {})) as (url, _):
+        assert asyncio.run(as_in_a_notebook(url)).id == JOB["id"]
+
+
 @pytest.mark.parametrize(
     ("answer", "error"),
     [(None, DaemonUnreachableError), ((200, "<html>", {}), APIError), ((404, {}, {}), APIError)],

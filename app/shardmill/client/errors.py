@@ -12,6 +12,8 @@ class DaemonUnreachableError(ShardmillError, ConnectionError):
 class APIError(ShardmillError):
     """The daemon refused the call. `errors` maps each field at fault to what is wrong with it."""
 
+    _retry_after = 0.0
+
     def __init__(self, detail: str, status: int = 0, errors: Mapping[str, str] | None = None):
         super().__init__(detail)
         self.detail = detail

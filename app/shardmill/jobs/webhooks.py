@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import httpx
 
-from shardmill.client.clients import NO_PROXY
+from shardmill.client.connection import NO_PROXY
 from shardmill.jobs.job_view import Record
 from shardmill.jobs.logs import log, surviving
 from shardmill.jobs.outbox import Outbox
