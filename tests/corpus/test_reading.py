@@ -14,6 +14,7 @@ import pytest
 
 from shardmill_workers.corpus import sizing
 from shardmill_workers.corpus.reading.compression import Unpacker, zstd
+from shardmill_workers.corpus.reading.lines import read_lines
 from shardmill_workers.errors import ShardmillError
 from tests.corpus.samples import json_lines, read_texts, texts
 
@@ -185,3 +186,19 @@ def test_the_tasks_of_a_large_file_read_only_their_own_ranges(mill):
     stats = mill.run(path)["stats"]
     assert stats["tasks"] > 12
     assert stats["bytes_read"] < 2.3 * path.stat().st_size  # once to scan, once to tokenize
+
+
+def test_a_line_is_read_alike_among_plain_lines_and_beside_an_odd_one():
+    chance, outcomes = random.Random(0), set()
+    scraps = [b"", b" ", b"\t", b"\0", b",", b'"', b"\\", b"}", b"{}", b"\xff", b"\xed\xa0\xbd"]
+    scraps += [rb"\ud83d", rb"\udc80", b"NaN", codecs.BOM_UTF8, b'"a": [], ', b', "b": null']
+    for _ in range(3000):
+        line = bytearray('{"a": "é x", "n": 1, "b": "y"}'.encode())
+        at = chance.randrange(len(line) + 1)
+        line[at : at + chance.randrange(3)] = chance.choice(scraps)
+        (alone,), (beside,) = (
+            read_lines([bytes(line) + end], ["a", "b"], as_json=True) for end in (b"\n", b"\n \n")
+        )
+        assert (alone.columns, alone.bad) == (beside.columns, beside.bad), line
+        outcomes.add(alone.documents)
+    assert outcomes == {0, 1}

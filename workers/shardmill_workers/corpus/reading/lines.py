@@ -3,9 +3,7 @@
 import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, groupby
-
-import msgspec
+from itertools import chain, filterfalse, groupby
 
 from shardmill_workers.corpus.reading import records
 from shardmill_workers.corpus.reading.bridge import SourceFile
@@ -17,7 +15,8 @@ from shardmill_workers.corpus.reading.records import (
 )
 from shardmill_workers.sizes import KIB, MIB
 
-_decode_json = msgspec.json.Decoder().decode
+# msgspec is faster, but refuses the NaN that Python, which wrote most corpora, puts in them.
+_first_value = json.JSONDecoder().raw_decode
 
 
 def owned_blocks(source: SourceFile, start: int, stop: int) -> Iterator[bytes]:
@@ -67,7 +66,6 @@ def _is_blank(text: str) -> bool:
 
 
 def _parse(text: str) -> object:
-    """Python's own parser decides: it wrote most corpora, and msgspec refuses its NaN."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -75,13 +73,22 @@ def _parse(text: str) -> object:
 
 
 def _plain_columns(lines: list[bytes], keys: Sequence[str]) -> list[records.Column] | None:
-    """For a block with nothing unusual in it. With `json`, GPT-2 takes 9 to 47% more CPU time."""
+    """For a block with nothing unusual in it, which needs no check of each record."""
+    columns: list[records.Column] = [[] for _ in keys]
+    by_key = list(zip(keys, columns, strict=True))
     try:
-        found = [_decode_json(line) for line in lines if line != b"\n"]
-        columns = [[record[key] for record in found] for key in keys]
+        for line in map(bytes.decode, lines):
+            if line != "\n":
+                record, end = _first_value(line)
+                if line[end:] != "\n":
+                    return None
+                for key, column in by_key:
+                    column.append(record[key])
+        for text in filterfalse(str.isascii, chain.from_iterable(columns)):
+            text.encode()  # `isascii` fails for what is no text, and this for a lone surrogate
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
-    return columns if all(set(map(type, column)) <= {str} for column in columns) else None
+    return columns
 
 
 def read_lines(
