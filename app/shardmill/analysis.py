@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from shardmill._blocking import run_blocking
+from shardmill._jobs import make_request
+from shardmill_workers import storage
 from shardmill_workers.analysis.direct import DirectRequest, MapStyleRequest
 from shardmill_workers.analysis.lending import Loan, lend
 from shardmill_workers.analysis.metrics import Metric
@@ -64,18 +66,20 @@ def analyze(
         loan: Any = None
         if own or not indexed:
             loan = stack.enter_context(lend(Loan(own, dataset, collate_fn, tokens_key)))
-        request = (DirectRequest if indexed else MapStyleRequest)(
-            source=os.fspath(dataset) if indexed else type(dataset).__name__,
-            destination=os.fspath(destination),
-            metrics=names,
-            seq_len=seq_len,
-            pad_id=pad_id,
-            vocab_size=vocab_size,
-            overwrite=overwrite,
-            dry_run=dry_run,
-            loan=loan,
-            batch_size=batch_size,
-        )
+        fields = {
+            "source": dataset if indexed else type(dataset).__name__,
+            "destination": destination,
+            "metrics": names,
+            "seq_len": seq_len,
+            "pad_id": pad_id,
+            "vocab_size": vocab_size,
+            "overwrite": overwrite,
+            "dry_run": dry_run,
+            "loan": loan,
+            "batch_size": batch_size,
+        }
+        request = make_request(DirectRequest if indexed else MapStyleRequest, fields)
+        storage.forget_stores()  # so that credentials come from the environment as it is now
         result = run_blocking(_run(request, workers, control))
     for warning in control.warnings:
         warnings.warn(warning, stacklevel=2)

@@ -66,6 +66,15 @@ def test_map_style_datasets(tmp_path, dataset, tokens_of, options):
     assert_built_in(tmp_path, MATRIX)
 
 
+def test_numpys_numbers_are_options_and_a_text_is_no_flag(tmp_path, source):
+    out, options = tmp_path / "out", {"seq_len": np.int64(5), "pad_id": np.uint16(0), "workers": 1}
+    assert analyze(source, out, **options)["samples"]["seq_len"] == 5
+    before = folder_bytes(out)
+    with pytest.raises(UsageError, match="overwrite must be bool"):
+        analyze(source, out, "vocab_rarity", overwrite="false", workers=1)
+    assert folder_bytes(out) == before
+
+
 def test_closures_run_in_forked_workers_with_the_same_result(tmp_path):
     weights = torch.arange(300)
     (torch.ones(512, 512) @ torch.ones(512, 512)).sum()  # starts torch's threads
