@@ -24,6 +24,24 @@ export const svg = (tag, attributes = {}, ...children) =>
 export const card = (title, ...children) =>
   el("section", { class: "card" }, el("h2", {}, title), ...children);
 
+export const row = (cells, attributes = {}) =>
+  el(
+    "tr",
+    attributes,
+    cells.map((cell) => el("td", {}, cell)),
+  );
+
+export const head = (headings) =>
+  el(
+    "thead",
+    {},
+    el(
+      "tr",
+      {},
+      headings.map((text) => el("th", { scope: "col" }, text)),
+    ),
+  );
+
 export const table = (name, headings, rows) =>
   el(
     "div",
@@ -31,28 +49,17 @@ export const table = (name, headings, rows) =>
     el(
       "table",
       {},
-      el(
-        "thead",
-        {},
-        el(
-          "tr",
-          {},
-          headings.map((text) => el("th", { scope: "col" }, text)),
-        ),
-      ),
+      head(headings),
       el(
         "tbody",
         {},
-        rows.map((cells) =>
-          el(
-            "tr",
-            {},
-            cells.map((cell) => el("td", {}, cell)),
-          ),
-        ),
+        rows.map((cells) => row(cells)),
       ),
     ),
   );
+
+export const chip = (type, name, value, checked) =>
+  el("label", { class: "chip" }, el("input", { type, name, value, checked }), value);
 
 /** A list of [name, value] pairs, less those without a value. */
 export const facts = (pairs, style = "facts") =>

@@ -1,7 +1,7 @@
 // The filters of the list of jobs. They are kept in the URL.
 
 import { describeApi, requestSchemas, url } from "./api.js";
-import { el } from "./dom.js";
+import { chip, el } from "./dom.js";
 import { STATES } from "./status.js";
 
 // Links gather parameters of their own as they are passed around, and the API refuses those.
@@ -22,18 +22,6 @@ const labelInput = (value) => textInput("label", "Label", "Label: name=value", v
 export function filters(refresh) {
   const asked = query();
   const chosen = asked.getAll("state").flatMap((states) => states.split(","));
-  const chip = (state) =>
-    el(
-      "label",
-      { class: "chip" },
-      el("input", {
-        type: "checkbox",
-        name: "state",
-        value: state,
-        checked: chosen.includes(state),
-      }),
-      state,
-    );
   const kinds = el("select", { name: "kind", "aria-label": "Kind" }, new Option("All kinds", ""));
   describeApi().then((api) => {
     for (const kind of requestSchemas(api).keys()) {
@@ -50,7 +38,7 @@ export function filters(refresh) {
   const states = el(
     "div",
     { class: "chips", role: "group", "aria-label": "State" },
-    STATES.map(chip),
+    STATES.map((state) => chip("checkbox", "state", state, chosen.includes(state))),
   );
   const form = el("form", { class: "filters", autocomplete: "off" }, states, kinds, texts);
   form.onsubmit = (event) => event.preventDefault();

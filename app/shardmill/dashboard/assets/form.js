@@ -1,7 +1,7 @@
 // The page for a new job, with a form for each kind.
 
 import { call, describeApi, persist, requestSchemas, tryToken, url } from "./api.js";
-import { el } from "./dom.js";
+import { chip, el } from "./dom.js";
 import { submitted, withoutDefaults } from "./fields.js";
 import { JobForm } from "./job-form.js";
 import { showRefusal } from "./notices.js";
@@ -37,15 +37,9 @@ export async function show(main) {
     forms.get(kind).fields.forEach((field) => field.showEnd());
   }
 
-  const chip = (kind) =>
-    el(
-      "label",
-      { class: "chip" },
-      el("input", { type: "radio", name: "kind", value: kind, checked: kind === first }),
-      kind,
-    );
+  const chips = [...schemas.keys()].map((kind) => chip("radio", "kind", kind, kind === first));
   const group = { class: "chips filters", role: "radiogroup", "aria-label": "Kind" };
-  const kinds = el("div", group, [...schemas.keys()].map(chip));
+  const kinds = el("div", group, chips);
   kinds.onchange = ({ target }) => {
     query.set("kind", target.value);
     history.replaceState(history.state, "", url(`new?${query}`));

@@ -2,7 +2,7 @@
 
 import { cancelOrRetry, noteJobs } from "./actions.js";
 import { call, poll, url } from "./api.js";
-import { el, update } from "./dom.js";
+import { el, head, row, update } from "./dom.js";
 import { filters, labelLinks, query } from "./filters.js";
 import * as format from "./format.js";
 import {
@@ -44,7 +44,7 @@ function outcome(job) {
   ];
 }
 
-function row(job, refresh) {
+function jobRow(job, refresh) {
   const link = el(
     "a",
     { href: url(`jobs/${job.id}`), "aria-label": jobName(job) },
@@ -60,11 +60,7 @@ function row(job, refresh) {
     outcome(job),
     cancelOrRetry(job, refresh),
   ];
-  return el(
-    "tr",
-    { "data-key": job.id },
-    cells.map((cell) => el("td", {}, cell)),
-  );
+  return row(cells, { "data-key": job.id });
 }
 
 function nothing() {
@@ -75,18 +71,14 @@ function nothing() {
 }
 
 function jobTable({ jobs, next_cursor: older }, refresh) {
-  const head = el(
-    "tr",
-    {},
-    HEADINGS.map((text) => el("th", { scope: "col" }, el("span", {}, text))),
-  );
+  const headings = HEADINGS.map((text) => el("span", {}, text));
   const body = el(
     "tbody",
     {},
-    jobs.map((job) => row(job, refresh)),
+    jobs.map((job) => jobRow(job, refresh)),
   );
   return [
-    jobs.length ? el("table", { class: "jobs" }, el("thead", {}, head), body) : nothing(),
+    jobs.length ? el("table", { class: "jobs" }, head(headings), body) : nothing(),
     el(
       "nav",
       { class: "buttons", "aria-label": "More jobs" },

@@ -65,36 +65,31 @@ const verification = ({ different, within_tolerance: close, ...rest }) => [
   rest,
 ];
 
+function numbers(named) {
+  const shown = Object.entries(named).map(([label, value]) => [label, format.number(value)]);
+  return facts(shown, "figures small");
+}
+
 function metricCard([name, { histogram: bins, percentiles, ...rest }]) {
   if (!bins) return card(name, describe(rest));
+  const { count, total, min, max, mean } = rest;
   // A metric that is summed over the samples, such as a table of frequencies, has a total.
   if ("total" in rest) {
-    const { count, total, min, max } = rest;
-    const sums = Object.entries({
-      Entries: count,
-      Total: total,
-      "Least entry": min,
-      "Largest entry": max,
-    });
     return card(
       name,
       el("p", { class: "muted" }, "One table for the whole dataset, summed over its samples."),
-      facts(
-        sums.map(([label, value]) => [label, format.number(value)]),
-        "figures small",
-      ),
+      numbers({ Entries: count, Total: total, "Least entry": min, "Largest entry": max }),
     );
   }
-  const figures = Object.entries({
-    Samples: rest.count,
-    Least: rest.min,
+  const figures = {
+    Samples: count,
+    Least: min,
     Median: percentiles[50],
-    Mean: rest.mean,
+    Mean: mean,
     "99th percentile": percentiles[99],
-    Most: rest.max,
-  });
-  const shown = figures.map(([label, value]) => [label, format.number(value)]);
-  return card(name, el("figure", {}, histogram(name, bins)), facts(shown, "figures small"));
+    Most: max,
+  };
+  return card(name, el("figure", {}, histogram(name, bins)), numbers(figures));
 }
 
 function analysis({ metrics, deepspeed_config: config, ...rest }) {
