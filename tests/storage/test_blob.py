@@ -15,8 +15,9 @@ from shardmill_workers.storage.base import MOST_PARTS, part_bytes_for
 from shardmill_workers.storage.request_slots import LEAST_REQUESTS, MOST_REQUESTS, requests_for
 from tests.support import gcs, services
 from tests.support.files import read_tree, write_tree
-from tests.support.jobs import in_loop, until
+from tests.support.jobs import in_loop, run, until
 from tests.support.proxy import FAULTS, proxy
+from tests.support.toy import Copy
 
 LARGE = random.Random(0).randbytes(17 * MIB)
 
@@ -165,25 +166,85 @@ async def test_a_confirmed_write_makes_and_replaces_an_object(store, fault):
         assert read_tree(url) == {"file": data}
 
 
+@pytest.fixture
+def answering(gcs_service, monkeypatch):
+    """Has conditional writes answered by a function, and returns whether each write was one."""
+
+    def install(answer):
+        put, were_conditional = gcs_service._put, []
+
+        def scripted(request, objects, key):
+            generation = request.headers["x-goog-if-generation-match"]
+            were_conditional.append(generation is not None)
+            return (generation and answer(generation, objects, key)) or put(request, objects, key)
+
+        monkeypatch.setattr(gcs_service, "_put", scripted)
+        return were_conditional
+
+    return install
+
+
+@pytest.mark.parametrize("is_there", [False, True])
 @pytest.mark.parametrize("status", [501, 400])
 @in_loop
 async def test_a_store_that_refuses_conditions_is_written_without(
-    gcs_service, gcs_url, monkeypatch, status
+    gcs_url, answering, status, is_there
 ):
-    put, refused = gcs_service._put, []
+    write_tree(gcs_url, {"file": b"old"} if is_there else {})
+    answering(lambda *_: gcs.error(status, "NotImplemented"))
+    assert await storage.blob_store(gcs_url).put(f"{gcs_url}/file", [b"new"], still_owner)
+    assert read_tree(gcs_url) == {"file": b"new"}
 
-    def put_plainly(request, *rest):
-        if "x-goog-if-generation-match" not in request.headers:
-            return put(request, *rest)
-        refused.append(request)
-        return gcs.error(status, "NotImplemented")
 
-    monkeypatch.setattr(gcs_service, "_put", put_plainly)
+@in_loop
+async def test_a_store_that_matches_no_version_keeps_the_other_condition(gcs_url, answering):
+    write_tree(gcs_url, {"file": b"old"})
+    answering(lambda generation, *_: generation != "0" and gcs.error(412, "PreconditionFailed"))
+    assert not await storage.blob_store(gcs_url).put(f"{gcs_url}/file", [b"new"], still_owner)
+    assert read_tree(gcs_url) == {"file": b"new"}
+
+
+@pytest.mark.parametrize("trouble", ["replaced", "come and gone", "under way", "busy"])
+@in_loop
+async def test_no_conflict_or_outage_drops_the_condition(gcs_url, answering, trouble):
+    def interfere(_generation, objects, key):
+        if len(were_conditional) > 4:
+            return None
+        if trouble == "replaced":
+            objects[key] = gcs.Stored(b"rival %d" % len(were_conditional))
+        answers = {"under way": (409, "ConditionalRequestConflict"), "busy": (503, "SlowDown")}
+        return gcs.error(*answers.get(trouble, (412, "PreconditionFailed")))
+
+    were_conditional = answering(interfere)
     for name in "ab":
-        refused.clear()
-        await storage.blob_store(gcs_url).put(f"{gcs_url}/{name}", [b"."], still_owner)
-        assert len(refused) == (3 if name == "a" else 0)
+        assert not await storage.blob_store(gcs_url).put(f"{gcs_url}/{name}", [b"."], still_owner)
+    assert were_conditional == [True] * 6
     assert read_tree(gcs_url) == {"a": b".", "b": b"."}
+
+
+@pytest.mark.parametrize("answer", [(403, "AccessDenied"), (412, "PreconditionFailed")])
+@in_loop
+async def test_a_write_that_stays_blocked_fails_with_its_condition(gcs_url, answering, answer):
+    were_conditional = answering(lambda *_: gcs.error(*answer))
+    hasty = services.environment({"SHARDMILL_STORAGE_TIMEOUT": "0.5"})
+    with hasty, pytest.raises(StorageError, match=f"{gcs_url}/file: "):
+        await storage.blob_store(gcs_url).put(f"{gcs_url}/file", [b"."], still_owner)
+    assert all(were_conditional)
+    assert read_tree(gcs_url) == {}
+
+
+def test_a_job_finds_out_once_that_a_store_takes_no_conditions(gcs_url, answering, tmp_path):
+    def refuse(_generation, _objects, key):
+        refused.add(key)
+        return gcs.error(501, "NotImplemented")
+
+    refused, files = set(), {"a.bin": b"a", "b.bin": b"b", "a.index": b"."}
+    write_tree(tmp_path, files)
+    answering(refuse)
+    (warning,) = run(Copy(source=str(tmp_path), destination=f"{gcs_url}/out"))["warnings"]
+    assert warning.startswith(f"{gcs_url}/out takes no conditional writes")
+    assert {key.rpartition("/")[2] for key in refused} == {"state.json", "record.json"}
+    assert read_tree(f"{gcs_url}/out") == files
 
 
 def test_a_key_with_a_control_character_is_named(s3_service, s3_url):

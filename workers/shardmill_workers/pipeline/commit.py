@@ -137,11 +137,16 @@ class Publication:
             await self._remove_entries()
         self._state, self._is_cleared, self.has_begun = state, False, True
         self.has_lost_workers = resumed is not None
-        await self._lease.write(areas.STATE, state)
+        # This small file finds it out for all tasks: a store may refuse a large one by hanging up.
+        if lacks_conditions := await self._lease.write(areas.STATE, state):
+            self._control.warn(
+                f"{self._destination.folder} takes no conditional writes, so a late upload of a "
+                "job that was taken over could replace a file; start no other job for it meanwhile"
+            )
         self._keep_alive()
         self.staging = await self._committer.open_stage(self._stage)
         sync_disk = await self._committer.take_over_syncing() if on_one_machine else None
-        self.new_guard = partial(TaskGuard, self._lease, bool(sync_disk))
+        self.new_guard = partial(TaskGuard, self._lease, bool(sync_disk), lacks_conditions)
         if fingerprint:
             self.journal = Journal(locations.join(self._stage, "journal"), self._lease, sync_disk)
             if resumed:

@@ -57,15 +57,17 @@ def encode(document: Document) -> bytes:
     return _FORMAT.dump(document, indent=None)
 
 
-async def write(location: str, document: Document, confirm: Confirm | None = None) -> None:
-    """With `confirm`, a local file is synced, and an object is written on a condition."""
+async def write(location: str, document: Document, confirm: Confirm | None = None) -> bool:
+    """With `confirm`, a local file is synced, and an object is written on a condition.
+
+    Returns whether the store lacks conditions.
+    """
     data = encode(document)
     if locations.is_url(location):
         # A request that is dropped may still arrive, after the work area has been removed.
-        await with_grace(
+        return await with_grace(
             storage.blob_store(location).put(location, [data], confirm), _GRACE_SECONDS
         )
-        return
     require_allowed(location)
     with explained("write", location):
         await uninterrupted(
@@ -73,6 +75,7 @@ async def write(location: str, document: Document, confirm: Confirm | None = Non
                 replace_file, location, data, f"{location}.tmp", durable=bool(confirm)
             )
         )
+    return False
 
 
 async def read(file: storage.FileInfo | None) -> Document | None:

@@ -174,15 +174,17 @@ class Lease(NamedTuple):
         if not await self.is_held():
             raise self.lost()
 
-    async def write(self, name: str, document: Document) -> None:
-        """Write a file of the area, and take it back if the lease was lost meanwhile."""
+    async def write(self, name: str, document: Document) -> bool:
+        """As `documents.write`, in the area. Takes it back if the lease was lost meanwhile."""
         location = locations.join(self.area, name)
-        await documents.write(location, {**document, "token": self.token}, self.verify)
+        marked = {**document, "token": self.token}
+        lacks_conditions = await documents.write(location, marked, self.verify)
         if not await self.is_held():
             found = await documents.read(await storage.stat(location))
             if found and found.get("token") == self.token:
                 await storage.delete([location])
             raise self.lost()
+        return lacks_conditions
 
     async def release(self) -> None:
         try:

@@ -5,6 +5,7 @@ import time
 
 from shardmill_workers.pipeline.lease import Lease
 from shardmill_workers.storage import locations
+from shardmill_workers.storage.guard import Confirm
 
 TRUST_SECONDS = 1.0
 
@@ -18,9 +19,10 @@ _last_seen = ("", 0.0)
 class TaskGuard:
     """A `WriteGuard`. With `syncs_disk`, the job syncs the area's whole disk, not each file."""
 
-    def __init__(self, lease: Lease, syncs_disk: bool) -> None:
+    def __init__(self, lease: Lease, syncs_disk: bool, lacks_conditions: bool = False) -> None:
         self.written: Written = {}
         self._lease, self._syncs_disk = lease, syncs_disk
+        self.confirm: Confirm | None = None if lacks_conditions else lease.verify
         self._checking = asyncio.Lock()
 
     def syncs_later(self, location: str) -> bool:
@@ -35,9 +37,6 @@ class TaskGuard:
             if token != self._lease.token or not asked_at - TRUST_SECONDS < seen_at <= now:
                 await self._lease.verify()
                 _last_seen = (self._lease.token, now)
-
-    async def confirm(self) -> None:
-        await self._lease.verify()
 
     def record(self, location: str, end: int) -> None:
         base = locations.parent(self._lease.area)

@@ -30,8 +30,9 @@ from shardmill_workers.storage.base import (
     part_bytes_for,
 )
 from shardmill_workers.storage.blob_clients import UPLOAD_PAUSE_SECONDS, Client, needs_obstore
-from shardmill_workers.storage.blob_connection import Connection
+from shardmill_workers.storage.blob_connection import Connection, Errand
 from shardmill_workers.storage.blob_errors import (
+    ConflictError,
     CopyPendingError,
     CopyTooLargeError,
     DeniedError,
@@ -52,7 +53,7 @@ T = TypeVar("T")
 
 ONE_COPY_BYTES = 256 * MIB
 COPY_PART_BYTES = 128 * MIB
-_CONDITIONAL_TRIES = 3
+_IF_ABSENT = "create"
 
 
 def _key(location: str) -> str:
@@ -78,7 +79,6 @@ class BlobStore(Store):
     def __init__(self, scheme: str, bucket: str) -> None:
         self._scheme, self._bucket = scheme, bucket
         self._connection = Connection(scheme, bucket)
-        self._has_conditions = True
         with suppress(StorageError):  # the first request will tell what the settings lack
             self.traits = replace(self.traits, shares_uploads=not needs_obstore(scheme))
 
@@ -150,32 +150,52 @@ class BlobStore(Store):
 
     async def put(
         self, location: str, blocks: Collection[Buffer], confirm: Confirm | None = None
-    ) -> None:
+    ) -> bool:
         """With `confirm`, replace only an object that was there when that call last passed.
 
         So a request that arrives late cannot replace what the destination's next owner wrote.
+        Returns whether the store lacks conditions, and so was written without one.
         """
-        key, is_refused = _key(location), False
+        key, size = _key(location), sum(map(len, blocks))
+        condition: object = _IF_ABSENT
 
         def send(client: Client, mode: object) -> Awaitable[object]:
             options: Any = {"mode": mode, "use_multipart": False}
             return obstore.put_async(client, key, iter(blocks), **options)
 
-        write = partial(self._ask, "write", location, send, body_bytes=sum(map(len, blocks)))
-        if confirm is not None and self._has_conditions:
-            condition: object = "create"
-            for _ in range(_CONDITIONAL_TRIES):
-                try:  # a refusal may come as a broken connection or a 501, which are retried
-                    await write(condition, once=True)
-                    return
-                except StorageError as error:
-                    is_refused, condition = not isinstance(error, PassingStorageError), "create"
-                with suppress(MissingObjectError):
-                    old = await self._ask("read", location, obstore.head_async, key)
-                    condition = {name: old[name] for name in ("e_tag", "version") if old[name]}
+        write = partial(self._ask, "write", location, send, body_bytes=size)
+        if confirm is None:
+            await write(None)
+            return False
+
+        async def attempt() -> bool:
+            nonlocal condition
+            try:  # a refusal may come as a broken connection or a 501, which obstore would retry
+                await write(tried := condition, once=True)
+                return False
+            except StorageError as error:
+                condition = await self._as_it_is(location)
                 await confirm()
-        await write(None)
-        self._has_conditions &= not is_refused
+                if tried == _IF_ABSENT != condition:
+                    return await attempt()
+                if isinstance(error, PassingStorageError | DeniedError):
+                    raise
+                is_conflict = isinstance(error, ConflictError)
+            if tried != condition or (is_conflict and tried == _IF_ABSENT):
+                raise PassingStorageError(f"cannot write {location}: another program writes it too")
+            # Refused although it held. A store that calls that a conflict misreads the version.
+            await write(None)
+            return not is_conflict
+
+        # A large body has a longer time-out, and must outlast one.
+        return await retried(attempt, self._connection.timeout * (8 if size > MIB else 2))
+
+    async def _as_it_is(self, location: str) -> object:
+        """The condition that holds until an object is made, replaced or removed."""
+        with suppress(MissingObjectError):
+            found = await self._ask("read", location, obstore.head_async, _key(location))
+            return {name: found[name] for name in ("e_tag", "version") if found[name]}
+        return _IF_ABSENT
 
     async def put_in_parts(
         self, location: str, blocks: AsyncIterator[Buffer], part_bytes: int, lanes: int
@@ -197,7 +217,7 @@ class BlobStore(Store):
                 client, _key(location), parts, chunk_size=part_bytes, max_concurrency=lanes
             )
 
-        await self._connection.send("write", location, send, part_bytes)
+        await self._connection.send(Errand("write", location, send, part_bytes))
         # obstore does not tell when it asks again to begin an upload, but it pauses first.
         if (waited or 0) >= UPLOAD_PAUSE_SECONDS:
             note_doubtful_upload()
@@ -290,5 +310,5 @@ class BlobStore(Store):
         once: bool = False,
     ) -> T:
         return await self._connection.ask(
-            action, location, lambda client: request(client, *arguments), body_bytes, once
+            Errand(action, location, lambda client: request(client, *arguments), body_bytes, once)
         )

@@ -4,7 +4,7 @@ import os
 import re
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from obstore.store import AzureStore, GCSStore, S3Store
 
@@ -86,16 +86,18 @@ def _require_sendable(name: str, value: str) -> None:
         raise StorageError(f"{name} holds a space, a line break or an odd character; set it again")
 
 
+class Manner(NamedTuple):
+    patience: int
+    """Multiplies the time-out; with 0, retries end soon."""
+    signed: bool
+    once: bool
+
+
 def new_client(
-    scheme: str,
-    bucket: str,
-    s3: S3Access | None,
-    timeout: float,
-    patience: int,
-    signed: bool,
-    once: bool = False,
+    scheme: str, bucket: str, s3: S3Access | None, timeout: float, manner: Manner
 ) -> Client:
-    """`patience` multiplies the time-out; with 0, retries end soon. May block, for credentials."""
+    """May block, for credentials."""
+    patience, signed, once = manner
     _require_sendable_variables(scheme)
     if s3 is not None:
         settings = s3.settings(signed=signed)

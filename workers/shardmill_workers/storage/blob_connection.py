@@ -3,13 +3,12 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from shardmill_workers.errors import PassingStorageError, StorageError
 from shardmill_workers.retrying import retried
 from shardmill_workers.sizes import MIB
-from shardmill_workers.storage.blob_clients import Client, new_client, s3_access
+from shardmill_workers.storage.blob_clients import Client, Manner, new_client, s3_access
 from shardmill_workers.storage.blob_errors import (
     BLOB_ERRORS,
     DeniedError,
@@ -22,9 +21,17 @@ from shardmill_workers.storage.s3_access import S3Access
 from shardmill_workers.storage.scope import count_traffic
 
 T = TypeVar("T")
-Request = Callable[[Client], Awaitable[T]]
 
 _READS = ("read", "list")
+
+
+class Errand(NamedTuple, Generic[T]):
+    action: str
+    location: str
+    request: Callable[[Client], Awaitable[T]]
+    body_bytes: int = 0
+    once: bool = False
+    """Nothing repeats it, not even obstore."""
 
 
 class Connection:
@@ -33,20 +40,13 @@ class Connection:
         self.timeout = timeout_seconds()
         self._s3: S3Access | None = None
         self._lock = threading.Lock()
-        self._clients: dict[tuple[int, bool, bool], Client] = {}
+        self._clients: dict[Manner, Client] = {}
         self._slots = RequestSlots()
         self._has_answered = False
         self._signs_reads = True
 
-    async def ask(
-        self,
-        action: str,
-        location: str,
-        request: Request[T],
-        body_bytes: int = 0,
-        once: bool = False,
-    ) -> T:
-        """Send a request that is safe to repeat, or with `once`, one that is not.
+    async def ask(self, errand: Errand[T]) -> T:
+        """Send a request, and again after a passing failure.
 
         obstore retries until the same deadline, so nothing that it has retried is repeated here.
         It leaves a listing that breaks off, a deletion whose answer is lost, and a busy answer
@@ -55,37 +55,34 @@ class Connection:
 
         async def attempt() -> T:
             async with self._slots.one():
-                return await self.send(action, location, request, body_bytes, once)
+                return await self.send(errand)
 
-        return await (attempt() if once else retried(attempt, 2 * self.timeout))
+        return await (attempt() if errand.once else retried(attempt, 2 * self.timeout))
 
-    async def send(
-        self, action: str, location: str, request: Request[T], body_bytes: int, once: bool = False
-    ) -> T:
+    async def send(self, errand: Errand[T]) -> T:
         """Send a request, and again only if it was turned away before it had any effect."""
-        send = partial(self._send_once, action, location, request, body_bytes, once)
         if self._scheme != "s3":
-            return await send(True)
+            return await self._send_once(errand)
         access = await self.s3_access()
-        send_to_s3 = partial(self._read, send) if action in _READS else partial(send, True)
+        send = self._read if errand.action in _READS else self._send_once
         try:
-            return await send_to_s3()
+            return await send(errand)
         except WrongRegionError as error:
             if not await asyncio.to_thread(self._follow, access, error.region):
                 raise
-        return await send_to_s3()
+        return await send(errand)
 
-    async def _read(self, send: Callable[[bool], Awaitable[T]]) -> T:
+    async def _read(self, errand: Errand[T]) -> T:
         """A public bucket may refuse our credentials, and a private one needs them."""
         signed = self._signs_reads
         try:
-            return await send(signed)
+            return await self._send_once(errand, signed)
         except DeniedError as error:
             if self._s3 is None or not self._s3.may_sign:
                 raise
             denial = error
         try:
-            answer = await send(not signed)
+            answer = await self._send_once(errand, not signed)
         except StorageError as error:
             # What a stranger is told, even that nothing is there, says little about our denial.
             is_telling = not signed or isinstance(error, WrongRegionError | PassingStorageError)
@@ -93,29 +90,20 @@ class Connection:
         self._signs_reads = not signed
         return answer
 
-    async def _send_once(
-        self,
-        action: str,
-        location: str,
-        request: Request[T],
-        body_bytes: int,
-        once: bool,
-        signed: bool,
-    ) -> T:
+    async def _send_once(self, errand: Errand[T], signed: bool = True) -> T:
         # The time-out runs while a body is being sent, so large bodies get a more patient client.
         # Until the store has answered, the client is hasty, so that a wrong endpoint is soon told.
         patience = int(self._has_answered)
-        if body_bytes > MIB:
-            patience = 4 << (body_bytes // (32 * MIB)).bit_length()
+        if errand.body_bytes > MIB:
+            patience = 4 << (errand.body_bytes // (32 * MIB)).bit_length()
+        manner = Manner(patience, signed, errand.once)
         count_traffic()
         try:
-            client = self._clients.get((patience, signed, once))
-            answer = await request(
-                client or await asyncio.to_thread(self._connect, patience, signed, once)
-            )
+            client = self._clients.get(manner) or await asyncio.to_thread(self._connect, manner)
+            answer = await errand.request(client)
         except BLOB_ERRORS as error:
-            failure = explain(error, action, location)
-            if isinstance(failure, UnreachableError) and not patience:
+            failure = explain(error, errand.action, errand.location)
+            if isinstance(failure, UnreachableError) and not patience and not errand.once:
                 raise StorageError(str(failure)) from None
             self._has_answered |= isinstance(failure, PassingStorageError | MissingObjectError)
             raise failure from None
@@ -140,15 +128,13 @@ class Connection:
                 self._s3 = moved
             return self._s3 is not used
 
-    def _connect(self, patience: int, signed: bool, once: bool) -> Client:
+    def _connect(self, manner: Manner) -> Client:
         with self._lock:
-            if (patience, signed, once) not in self._clients:
-                self._clients[patience, signed, once] = self._naming_bucket(
-                    lambda: new_client(
-                        self._scheme, self._bucket, self._s3, self.timeout, patience, signed, once
-                    )
+            if manner not in self._clients:
+                self._clients[manner] = self._naming_bucket(
+                    lambda: new_client(self._scheme, self._bucket, self._s3, self.timeout, manner)
                 )
-            return self._clients[patience, signed, once]
+            return self._clients[manner]
 
     def _naming_bucket(self, setup: Callable[[], T]) -> T:
         try:

@@ -50,6 +50,8 @@ _PASSING_CODES = {
     "InternalError",
     "SlowDown",
     "ServiceUnavailable",
+    "ConditionalRequestConflict",  # another write of that object is under way
+    "OperationAborted",
 }
 # The answers to completing an upload a second time, after the first answer was lost.
 _PASSING_CODES |= {"NoSuchUpload", "InvalidBlockList"}
@@ -65,6 +67,10 @@ class WrongRegionError(StorageError):
     """Or so it seems. `region` is the right one, if the answer names it."""
 
     region: str | None = None
+
+
+class ConflictError(StorageError):
+    """The store says that a request's condition does not hold."""
 
 
 class CopyTooLargeError(StorageError):
@@ -115,7 +121,9 @@ def explain(error: Exception, action: str, location: str) -> StorageError:
     if code in _CAUSES:
         return StorageError(f"{failure}: {_CAUSES[code]}")
     if isinstance(error, exceptions.PreconditionError) or status in (412, 416):
-        return changed(location)
+        return ConflictError(str(changed(location)))
+    if code == "BlobAlreadyExists":
+        return ConflictError(refusal)
     if status in (401, 403) or code in _DENIAL_CODES:
         return DeniedError(
             f"{failure}: access denied ({answer}); check the credentials "

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection
-from typing import Protocol
+from typing import Any, Protocol
 
 from shardmill_workers.concurrency import uninterrupted
 from shardmill_workers.errors import StorageError
@@ -25,7 +25,7 @@ _ABORT_SECONDS = 5
 class Uploader(Protocol):
     async def put(
         self, location: str, blocks: Collection[Buffer], confirm: Confirm | None
-    ) -> None: ...
+    ) -> bool: ...
 
     async def put_in_parts(
         self, location: str, blocks: AsyncIterator[Buffer], part_bytes: int, lanes: int
@@ -43,7 +43,7 @@ class BlobWriter(Writer):
         self._held_back = ONE_REQUEST_BYTES if (size or 0) <= ONE_REQUEST_BYTES else 0
         self._held = Blocks()
         self._blocks = self._held.closed
-        self._upload: asyncio.Future[None] | None = None
+        self._upload: asyncio.Future[Any] | None = None
         self._finished = self._aborted = False
         self._supplied, self._taken = asyncio.Event(), asyncio.Event()
 

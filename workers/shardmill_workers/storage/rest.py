@@ -23,7 +23,7 @@ from shardmill_workers.errors import PassingStorageError, StorageError
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.base import Buffer
 from shardmill_workers.storage.blob_clients import VARIABLE_PREFIXES
-from shardmill_workers.storage.blob_connection import Connection
+from shardmill_workers.storage.blob_connection import Connection, Errand
 from shardmill_workers.storage.blob_errors import explain_answer
 from shardmill_workers.storage.s3_access import S3Access, from_environment, is_on
 from shardmill_workers.storage.scope import note_doubtful_upload
@@ -75,7 +75,7 @@ class Rest:
                     note_doubtful_upload()
                 raise
 
-        return await self._connection.ask("write", request.location, send)
+        return await self._connection.ask(Errand("write", request.location, send))
 
     def _connect(self, access: S3Access | None) -> tuple[Signer, URLLib3Session]:
         timeout, prefix = self._connection.timeout, VARIABLE_PREFIXES[self._scheme]
