@@ -39,7 +39,7 @@ class Attempt:
         self._leases = leases
         self._engine = MeteredEngine(engine)
         self._control = JobControl(
-            id=claim["id"], priority=claim["priority"], roots=roots, is_owner=self._is_owner
+            id=claim["id"], priority=claim["priority"], roots=roots, is_owner=self._confirm
         )
         self._control.attempt, self._control.asked_at = claim["attempts"], claim["created_at"]
         self._control.on_committed = self._on_committed
@@ -139,14 +139,8 @@ class Attempt:
             if not self._work.cancelled():
                 return {"state": "succeeded", "result": plain(self._work.result())}
             ending: Record = {"state": "cancelled"}
-        except ShardmillError as expected:
-            ending = failure(expected)
-        except Exception as unexpected:
-            log.exception("the job crashed")
-            ending = failure(unexpected)
-            ending["error"]["detail"] += "; the daemon's log has the traceback"
-        if error := ending.get("error"):
-            error["detail"] = redact(error["detail"])
+        except Exception as error:
+            ending = reported_failure(error)
         if self.claim["result"] is not None:  # stopped too late: the output is committed
             return {"state": "succeeded"}
         return None if self._control.keep_partial else ending
@@ -159,9 +153,6 @@ class Attempt:
             expected = isinstance(error, ShardmillError)
             cause = redact(str(error))
             log.warning("its partial output could not be removed: %s", cause, exc_info=not expected)
-
-    async def _is_owner(self) -> bool:
-        return await self._confirm()
 
     async def _on_committed(self, result: dict[str, Any]) -> None:
         stored = plain(result)
@@ -183,6 +174,15 @@ class Attempt:
         if not (is_ours := await insist(renew)):
             self._control.keep_partial = True  # what is there now belongs to the next owner
         return is_ours
+
+
+def reported_failure(error: Exception) -> Record:
+    ending = failure(error)
+    if not isinstance(error, ShardmillError):
+        log.error("the job crashed", exc_info=error)
+        ending["error"]["detail"] += "; the daemon's log has the traceback"
+    ending["error"]["detail"] = redact(ending["error"]["detail"])
+    return ending
 
 
 async def insist(write: Callable[[], Awaitable[T]]) -> T:

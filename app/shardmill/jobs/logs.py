@@ -3,13 +3,10 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from shardmill._printable import printable
-from shardmill.jobs.refusals import StoreUnavailableError
 from shardmill.jobs.secrets import HIDDEN, redact
 
 log = logging.getLogger("shardmill")
@@ -18,17 +15,6 @@ current_job: ContextVar[str | None] = ContextVar("current_job", default=None)
 _PLAIN_PATH = re.compile(r"[\w/.-]*", re.ASCII)
 _VALUE = re.compile(r"^([a-z_]+=)?.*")
 _PLAIN_PARAMETER = re.compile(r"(wait|state|kind|limit|cursor|parent)=([\w.,]|%2C){0,50}", re.ASCII)
-
-
-@contextmanager
-def surviving(chore: str) -> Iterator[None]:
-    """For one round of a chore that must go on for as long as the daemon does."""
-    try:
-        yield
-    except StoreUnavailableError:
-        pass  # the scheduler logs it, once
-    except Exception:
-        log.exception("%s met an error, and goes on", chore)
 
 
 class _Formatter(logging.Formatter):

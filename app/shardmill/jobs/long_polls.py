@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+from shardmill.jobs.chores import rest
 from shardmill.jobs.job_view import Record
 from shardmill.jobs.refusals import BusyError
 
@@ -55,9 +56,6 @@ class LongPolls:
 
     async def changes(self, seconds: float) -> set[str]:
         """The jobs that `notify` has named, after waiting at most this long for one."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._woken.wait()
-        self._woken.clear()
+        await rest(self._woken, seconds)
         noted, self._noted = self._noted, set()
         return noted

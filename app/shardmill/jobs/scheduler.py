@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from shardmill.jobs.attempt import Attempt
+from shardmill.jobs.chores import rest, surviving
 from shardmill.jobs.leases import SUSPECT_CRASHES, Leases
-from shardmill.jobs.logs import log, surviving
+from shardmill.jobs.logs import log
 from shardmill.jobs.long_polls import LongPolls
 from shardmill.jobs.metrics import Metrics
 from shardmill.jobs.refusals import StoreUnavailableError
@@ -91,11 +92,8 @@ class Scheduler:
 
     async def _claim_until_stopped(self) -> None:
         while not self._stopping:
-            self._woken.clear()
             await self._survive(self._fill_slots)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._tick_seconds):
-                    await self._woken.wait()
+            await rest(self._woken, self._tick_seconds)
 
     async def _fill_slots(self) -> None:
         while not self._stopping and len(self._tasks) < self._slots + _CLEAN_UP_SLOTS:

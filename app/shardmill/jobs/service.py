@@ -8,10 +8,11 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 
+from shardmill.jobs.chores import surviving
 from shardmill.jobs.confinement import Confinement
 from shardmill.jobs.finding import JobFilter
 from shardmill.jobs.job_view import ACTIVE, Record, new_record, request_fields
-from shardmill.jobs.logs import log, surviving
+from shardmill.jobs.logs import log
 from shardmill.jobs.long_polls import LongPolls
 from shardmill.jobs.metrics import Metrics
 from shardmill.jobs.readiness import Readiness

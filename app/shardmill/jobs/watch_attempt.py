@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import suppress
 
-from shardmill.jobs.attempt import insist
-from shardmill.jobs.job_view import STORAGE_ERROR, Record, failure, not_started, plain
+from shardmill.jobs.attempt import insist, reported_failure
+from shardmill.jobs.job_view import STORAGE_ERROR, Record, not_started, plain
 from shardmill.jobs.leases import Leases
 from shardmill.jobs.logs import current_job, log
 from shardmill.jobs.refusals import BusyError, ConflictError, NoSuchJobError
@@ -13,7 +13,6 @@ from shardmill.jobs.service import JobService, has_finished
 from shardmill.jobs.submission import Submission, load_request
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.engines.base import Engine
-from shardmill_workers.errors import ShardmillError
 from shardmill_workers.pipeline.control import JobControl
 from shardmill_workers.watch.host import Outcome, TryLaterError
 from shardmill_workers.watch.ledger import Ledger, Step
@@ -54,10 +53,7 @@ class WatchAttempt:
             log.warning("the lease was lost; another daemon has taken the watch over")
             return
         except Exception as error:
-            if not isinstance(error, ShardmillError):
-                log.exception("the watch crashed")
-            ending = failure(error)
-            ending["error"]["detail"] = redact(ending["error"]["detail"])
+            ending = reported_failure(error)
         if await insist(lambda: leases.finish(claim, seconds_running=leases.time_run, **ending)):
             log.info("%s", ending["state"])
             self._service.metrics.job_ended({**claim, **ending}, None)

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from contextlib import suppress
 
+from shardmill.jobs.chores import rest, surviving
 from shardmill.jobs.leases import Leases
-from shardmill.jobs.logs import log, surviving
+from shardmill.jobs.logs import log
 from shardmill.jobs.service import JobService
 from shardmill.jobs.watch_attempt import WatchAttempt
 from shardmill_workers.concurrency import cancel_and_wait
@@ -24,18 +24,14 @@ class Watches:
         self._renewed = time.monotonic()
 
     async def keep_forever(self) -> None:
-        woken = self._service.watch_news
         try:
             while True:
-                woken.clear()
                 with surviving("keeping the watches"):
                     await self._hear_of_changes()
                     while claim := await self._leases.claim():
                         attempt = WatchAttempt(claim, self._leases, self._service)
                         self._held[attempt] = asyncio.create_task(self._see_through(attempt))
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(min(_TICK_SECONDS, self._leases.seconds / 4)):
-                        await woken.wait()
+                await rest(self._service.watch_news, min(_TICK_SECONDS, self._leases.seconds / 4))
         finally:
             for attempt in self._held:
                 attempt.suspend()

@@ -12,8 +12,9 @@ from contextlib import suppress
 import httpx
 
 from shardmill.client.connection import NO_PROXY
+from shardmill.jobs.chores import rest, surviving
 from shardmill.jobs.job_view import Record
-from shardmill.jobs.logs import log, surviving
+from shardmill.jobs.logs import log
 from shardmill.jobs.outbox import Outbox
 from shardmill.jobs.secrets import keep_secret, redact
 from shardmill_workers import __version__
@@ -56,12 +57,10 @@ class Webhook:
         news, agent = outbox.news[self.name], {"User-Agent": f"shardmill/{__version__}"}
         async with httpx.AsyncClient(headers=agent, mounts=NO_PROXY, timeout=None) as http:
             while True:
-                news.clear()
                 with surviving("posting to a webhook"):
                     while await self._deliver_one(http, outbox):
                         pass
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(news.wait(), _LOOK_SECONDS)
+                await rest(news, _LOOK_SECONDS)
 
     async def _deliver_one(self, http: httpx.AsyncClient, outbox: Outbox) -> bool:
         """Return whether to go straight on to the next."""
