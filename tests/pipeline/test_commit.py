@@ -12,6 +12,7 @@ import pytest
 from shardmill_workers.engines.inline import InlineEngine
 from shardmill_workers.errors import ShardmillError, StorageError
 from shardmill_workers.pipeline import renames
+from shardmill_workers.pipeline.local_committer import LocalCommitter
 from shardmill_workers.pipeline.runner import JobControl
 from shardmill_workers.storage.blob import BlobStore
 from tests.pipeline.trees import MINE, NEIGHBOURS, NEW, OLD, OWNS, assert_holds, below
@@ -147,6 +148,24 @@ async def test_a_record_on_its_way_does_not_arrive_after_the_job(
     await job
     await asyncio.gather(*on_the_way)
     assert await asyncio.to_thread(read_tree, s3_url) == NEW
+
+
+@in_loop
+async def test_a_commit_does_not_outlive_a_job_that_is_stopped_twice(source, tmp_path, monkeypatch):
+    commits = []
+
+    async def hang(*_):
+        commits.append(asyncio.current_task())
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(LocalCommitter, "commit", hang)
+    request, control = Copy(source=source, destination=f"{tmp_path}/out"), JobControl()
+    await until(lambda: commits, job := start(request, InlineEngine(1), control))
+    control.keep_partial = True
+    job.cancel()
+    await asyncio.sleep(0.05)
+    await stop(job)
+    assert commits[0].cancelled()
 
 
 @pytest.mark.parametrize("owns", [None, OWNS])

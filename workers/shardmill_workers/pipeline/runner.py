@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from shardmill_workers import storage
-from shardmill_workers.concurrency import cancel_and_wait, uninterrupted
+from shardmill_workers.concurrency import uninterrupted
 from shardmill_workers.engines.base import Engine
 from shardmill_workers.errors import ShardmillError
 from shardmill_workers.pipeline.commit import Publication, claimed, unclaimed
@@ -26,6 +26,8 @@ from shardmill_workers.storage.scope import on_several_machines, storage_scope
 __all__ = ["JobControl", "JobResult", "discard_job", "run_job"]
 
 T = TypeVar("T")
+
+_COMMIT_GRACE_SECONDS = 1.0
 
 
 async def run_job(request: JobRequest, engine: Engine, control: JobControl) -> JobResult:
@@ -196,8 +198,8 @@ class _JobRun:
             return await asyncio.shield(future)
         except asyncio.CancelledError:
             if self._control.keep_partial:
-                await uninterrupted(asyncio.wait([future], timeout=1))
-                await cancel_and_wait([future])
+                asyncio.get_running_loop().call_later(_COMMIT_GRACE_SECONDS, future.cancel)
+                await uninterrupted(asyncio.gather(future, return_exceptions=True))
             else:
                 await uninterrupted(future)
             raise
