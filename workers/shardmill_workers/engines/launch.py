@@ -75,16 +75,10 @@ def _fork(descriptor: int) -> int:
 def _drop_sockets(keep: int) -> None:
     """A copy would keep the parent's connections open, those to other workers among them.
 
-    Files stay, for a dataset that the caller has open. The numbers stay taken, since objects
-    from before the fork may still close them.
+    Files stay, for a dataset that the caller has open.
     """
-    nothing = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):
-            if (
-                descriptor > 2
-                and descriptor != keep
-                and stat.S_ISSOCK(os.fstat(descriptor).st_mode)
-            ):
-                os.dup2(nothing, descriptor, inheritable=False)
-    os.close(nothing)
+            is_socket = stat.S_ISSOCK(os.fstat(descriptor).st_mode)
+            if is_socket and descriptor > 2 and descriptor != keep:
+                worker.drop(descriptor)

@@ -1,6 +1,7 @@
 """How many workers this process may keep busy: the container's limits, not the host's size.
 
-loky takes 23 ms to load, knows no memory limit, and misses nested cgroups such as Slurm's.
+proclimits would add 20 ms to every start, and ignores `memory.high`. loky is as slow, knows no
+memory limit, and misses nested cgroups such as Slurm's.
 """
 
 import math

@@ -6,7 +6,6 @@ of which a daemon can afford.
 
 import asyncio
 import os
-import pickle
 import shutil
 import signal
 import socket
@@ -17,7 +16,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from shardmill_workers.engines import ray_cluster
-from shardmill_workers.engines.worker import HEADER, frame
+from shardmill_workers.engines.wire import frame, listen
 from shardmill_workers.errors import ShardmillError
 
 
@@ -25,7 +24,7 @@ class _Driver:
     def __init__(self, channel: socket.socket, folder: str) -> None:
         self._channel = channel
         self._folder = folder
-        self._deliver: Callable[..., object] | None = None
+        self._deliver: Callable[..., object] = lambda _message: None
 
     def _send(self, *message: object) -> None:
         self._channel.sendall(frame(message))
@@ -63,11 +62,7 @@ class _Driver:
     def _listen(self) -> None:
         # In a thread, so that the parent's end is noticed even while Ray is connecting.
         try:
-            with self._channel.makefile("rb") as stream:
-                while header := stream.read(HEADER.size):
-                    message = pickle.loads(stream.read(*HEADER.unpack(header)))
-                    if self._deliver is not None:
-                        self._deliver(message)
+            listen(self._channel, lambda message: self._deliver(message))
         finally:
             self._end()
 

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
+from shardmill_workers.concurrency import uninterrupted
 from shardmill_workers.engines.base import (
     Call,
     Engine,
@@ -27,7 +28,7 @@ from shardmill_workers.engines.limits import default_workers
 from shardmill_workers.engines.ray_cluster import cannot_join, split_address
 from shardmill_workers.engines.ray_lease import SHORTEST_LEASE_SECONDS
 from shardmill_workers.engines.slots import FairSlots
-from shardmill_workers.engines.worker import HEADER, frame
+from shardmill_workers.engines.wire import frame, next_pickle
 from shardmill_workers.engines.worker_handle import NeverStartedError
 from shardmill_workers.errors import ShardmillError, UsageError
 
@@ -68,7 +69,7 @@ class _DriverHandle:
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 self._reader, self._writer = await asyncio.open_connection(sock=self._channel)
-                kind, value = await self._receive()
+                kind, value = pickle.loads(await next_pickle(self._reader))
         except TimeoutError:
             raise self._failure(f"no answer in {_CONNECT_SECONDS:.0f} seconds") from None
         except (asyncio.IncompleteReadError, ConnectionError):
@@ -88,10 +89,6 @@ class _DriverHandle:
             return ShardmillError(f"cannot start a local Ray cluster: {reason}")
         return ShardmillError(cannot_join(self._address, reason))
 
-    async def _receive(self) -> Any:
-        (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
-        return pickle.loads(await self._reader.readexactly(size))
-
     def _send(self, *message: object) -> None:
         if self.is_alive and self._writer is not None:
             self._writer.write(frame(message))
@@ -100,7 +97,7 @@ class _DriverHandle:
         try:
             with suppress(asyncio.IncompleteReadError, ConnectionError):
                 while True:
-                    self._handle(*await self._receive())
+                    self._handle(*pickle.loads(await next_pickle(self._reader)))
         finally:
             self.is_alive = False
             self._kill()
@@ -131,17 +128,12 @@ class _DriverHandle:
             outcome: Report | Exception = pickle.loads(await asyncio.shield(done))
         except asyncio.CancelledError:
             self._send("cancel", number)
-            await self._wait_until_stopped(done)
+            # A driver that is stuck, on a head node that has gone for instance, is no use.
+            watchdog = asyncio.get_running_loop().call_later(_STOP_SECONDS, self._kill)
+            done.add_done_callback(lambda _: watchdog.cancel())
+            await uninterrupted(done)
             raise
         return outcome
-
-    async def _wait_until_stopped(self, done: asyncio.Future[Any]) -> None:
-        # A driver that is stuck, on a head node that has gone for instance, is no use to anyone.
-        watchdog = asyncio.get_running_loop().call_later(_STOP_SECONDS, self._kill)
-        while not done.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.shield(done)
-        watchdog.cancel()
 
     def forget(self, key: str) -> None:
         if key in self._known:

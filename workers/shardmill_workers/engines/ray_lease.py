@@ -3,6 +3,8 @@
 A node that is cut off or frozen may come back after its tasks have run elsewhere. So an attempt
 runs only while it holds a short lease, and the driver lets that lease run out before it reports
 the attempt as lost. Renewals also carry progress one way and cancellation the other.
+
+The destination's lease cannot do this: all attempts of a job share it, up to the commit.
 """
 
 import selectors

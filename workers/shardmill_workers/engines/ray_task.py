@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import ray
@@ -20,6 +20,7 @@ from shardmill_workers import storage
 from shardmill_workers.engines.execution import execute, release_memory, tune_process
 from shardmill_workers.engines.ray_lease import SHORTEST_LEASE_SECONDS, LeasedSelector, Totals
 from shardmill_workers.errors import ShardmillError
+from shardmill_workers.retrying import retried
 from shardmill_workers.storage import locations
 
 # Ending the process also stops the requests that a store's client is still retrying.
@@ -65,18 +66,15 @@ def _exists_here(path: str) -> bool:
 
 
 async def _require_visible(landmark: str) -> None:
-    deadline = time.monotonic() + _SHARING_PATIENCE_SECONDS
     is_url = locations.is_url(landmark)
-    while not (await storage.stat(landmark) if is_url else _exists_here(landmark)):
-        if time.monotonic() > deadline:
-            remedy = (
-                "give every node the same endpoint and account"
-                if is_url
-                else "a local path must be on a file system that all nodes mount at the same "
-                "place; otherwise use s3://, az:// or gs://"
-            )
-            raise ShardmillError(f"Ray node {socket.gethostname()} cannot see {landmark}: {remedy}")
-        await asyncio.sleep(0.25)
+    if not (await storage.stat(landmark) if is_url else _exists_here(landmark)):
+        remedy = (
+            "give every node the same endpoint and account"
+            if is_url
+            else "a local path must be on a file system that all nodes mount at the same "
+            "place; otherwise use s3://, az:// or gs://"
+        )
+        raise ShardmillError(f"Ray node {socket.gethostname()} cannot see {landmark}: {remedy}")
 
 
 class RayAttempt:
@@ -135,7 +133,8 @@ class RayAttempt:
             pickled, landmarks = await self._phase_reference
             try:
                 for landmark in landmarks:
-                    await _require_visible(landmark)
+                    look = partial(_require_visible, landmark)
+                    await retried(look, _SHARING_PATIENCE_SECONDS, ShardmillError, 0.5)
             except ShardmillError as error:
                 return error
             _phases[order.key] = pickle.loads(pickled)

@@ -7,7 +7,6 @@ import os
 import pickle
 import signal
 import socket
-import struct
 import sys
 import threading
 import traceback
@@ -16,14 +15,9 @@ from typing import Any, NoReturn
 
 from shardmill_workers.engines.base import TaskCrashedError
 from shardmill_workers.engines.execution import execute, release_memory, tune_process
+from shardmill_workers.engines.wire import frame, listen
 
-HEADER = struct.Struct("<Q")
 _PR_SET_PDEATHSIG = 1
-
-
-def frame(message: object) -> bytes:
-    data = pickle.dumps(message)
-    return HEADER.pack(len(data)) + data
 
 
 class _Worker:
@@ -42,11 +36,7 @@ class _Worker:
     def _listen(self) -> None:
         # In a thread, so that a busy task cannot keep the worker alive after its parent.
         try:
-            with self._channel.makefile("rb") as stream:
-                while header := stream.read(HEADER.size):
-                    message = pickle.loads(stream.read(*HEADER.unpack(header)))
-                    self._loop.call_soon_threadsafe(self._handle, *message)
-                    del message
+            listen(self._channel, lambda sent: self._loop.call_soon_threadsafe(self._handle, *sent))
         finally:
             os._exit(0)
 
@@ -126,7 +116,7 @@ def serve(descriptor: int, parent: int) -> NoReturn:
         channel = socket.socket(fileno=descriptor)
         channel.set_inheritable(False)
         # A task's own child must not hide this process's death by holding the socket open.
-        os.register_at_fork(after_in_child=lambda: _drop(descriptor))
+        os.register_at_fork(after_in_child=lambda: drop(descriptor))
         contextvars.Context().run(_Worker(channel).serve)
     except BaseException:
         traceback.print_exc()
@@ -134,8 +124,9 @@ def serve(descriptor: int, parent: int) -> NoReturn:
         os._exit(1)
 
 
-def _drop(descriptor: int) -> None:
-    nothing = os.open(os.devnull, os.O_RDONLY)
+def drop(descriptor: int) -> None:
+    """Its number stays taken, since an object from before a fork may still close it."""
+    nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, descriptor, inheritable=False)
     os.close(nothing)
 

@@ -17,7 +17,7 @@ from shardmill_workers.engines.base import (
     WorkerLostError,
 )
 from shardmill_workers.engines.launch import launch
-from shardmill_workers.engines.worker import HEADER, frame
+from shardmill_workers.engines.wire import frame, next_pickle
 
 GRACE_SECONDS = 0.7
 _LONGEST_DYING_SECONDS = 10.0
@@ -48,8 +48,7 @@ class WorkerHandle:
             while self._unsent:
                 self._writer.write(self._unsent.pop(0))
             while True:
-                (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
-                self._receive(await reader.readexactly(size))
+                self._receive(await next_pickle(reader))
         except (asyncio.IncompleteReadError, OSError):
             pass
         finally:
