@@ -6,7 +6,7 @@ S3's UploadPartCopy needs runs of 5 MiB, which headers, small tensors and stage-
 """
 
 import heapq
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from itertools import chain, groupby
 from operator import itemgetter
@@ -190,24 +190,27 @@ async def run_lanes(
     states, unread = windows_of(outputs, group, source.window_bytes)
     log = ReadLog(with_gaps=route.counts_gaps)
     notes = Notes()
-    gathers = group.order is Order.GATHERED
     writers = LaneWriters(staging, route.targets) if staging else None
 
-    async def fetched(window: list[_Step]) -> list[_Step]:
-        if gathers:  # the last window's uploads and its holes in the heap would come on top
-            if writers:
-                await writers.settle()
-            release_memory()
-        await fetch([read for step in window for read in step[4]], log, notes, apart=gathers)
+    async def fetched(window: list[_Step], *, apart: bool = False) -> list[_Step]:
+        await fetch([read for step in window for read in step[4]], log, notes, apart=apart)
         return window
 
-    windows = read_ahead(fetched, unread, 1 if gathers else source.windows_ahead)
+    async def gathered() -> AsyncGenerator[list[_Step], None]:
+        for window in unread:
+            if writers:  # the last window's uploads and its holes in the heap would come on top
+                await writers.settle()
+            release_memory()
+            # In bits, since what is cast or copied for a writer comes on top of the window.
+            for bit in _windows(_drained(await fetched(window, apart=True)), _BIT_BYTES):
+                yield bit
+
+    gathers = group.order is Order.GATHERED
+    windows = gathered() if gathers else read_ahead(fetched, unread, source.windows_ahead)
     try:
         async with aclosing(windows):
             async for window in windows:
-                # In bits, since what is cast or copied for a writer comes on top of the window.
-                for bit in _windows(_drained(window), _BIT_BYTES) if gathers else [window]:
-                    await _deliver(bit, notes, writers, advance)
+                await _deliver(window, notes, writers, advance)
         if writers:
             await writers.drain(0)
     finally:
