@@ -99,13 +99,13 @@ class Lease(NamedTuple):
         first_beats: dict[str, float | None] = {}
         for turn in itertools.count(1):
             began = time.monotonic()
-            await make_area()
             try:
+                await make_area()
                 await documents.write(self.location, self._asdict() | process)
             except StorageError as error:
                 if turn >= _MOST_TURNS or not isinstance(error.__cause__, FileNotFoundError):
                     raise
-                continue  # a job that was ending has removed the empty area
+                continue  # a job that was ending has removed the empty area, or its parents
             if (rival := await self._find_rival(await area_files())) is None:
                 return
             holder, beat = rival

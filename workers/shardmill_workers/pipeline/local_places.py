@@ -84,18 +84,11 @@ def existing(folder: str, writes: Sequence[str], replaces: Sequence[str]) -> lis
 
 def make_folders(folder: str) -> list[str]:
     """Return the folders that were missing, deepest first."""
-    missing = []
-    while not os.path.isdir(folder):
-        missing.append(folder)
-        folder = os.path.dirname(folder)
-    if missing:
-        for remaining in reversed(range(3)):
-            try:
-                os.makedirs(missing[0], exist_ok=True)
-                break
-            except FileNotFoundError:  # a job that failed has just removed the empty parents
-                if not remaining:
-                    raise
+    missing, path = [], folder
+    while not os.path.isdir(path):
+        missing.append(path)
+        path = os.path.dirname(path)
+    os.makedirs(folder, exist_ok=True)
     return missing
 
 

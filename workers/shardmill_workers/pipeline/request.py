@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Self
 
 from shardmill_workers.pipeline.plan import Plan
 from shardmill_workers.storage import locations
-from shardmill_workers.storage.writable import require_writable
 
 
 def option(description: str, default: Any = dataclasses.MISSING, **schema: Any) -> Any:
@@ -63,7 +62,7 @@ class JobRequest:
                 changes[field] = locations.normalize(name, field)
         request = dataclasses.replace(self, **changes)
         if output := request.output_location():
-            require_writable(output, "destination")
+            locations.require_writable(output, "destination")
         return request
 
     def named_locations(self) -> list[tuple[str, str]]:

@@ -23,12 +23,11 @@ from shardmill_workers.storage.guard import guarded, permit
 from shardmill_workers.storage.local import LocalStore
 from shardmill_workers.storage.local_writer import reserve_file
 from shardmill_workers.storage.scope import require_allowed, spans_machines
-from shardmill_workers.storage.writable import require_writable
 
 if TYPE_CHECKING:
     from shardmill_workers.storage.blob import BlobStore
 
-__all__ = ["Buffer", "ByteRange", "FileInfo", "Listing", "Traits", "Writer", "require_writable"]
+__all__ = ["Buffer", "ByteRange", "FileInfo", "Listing", "Traits", "Writer"]
 
 _LOCAL = LocalStore()
 
@@ -56,7 +55,7 @@ def forget_stores() -> None:
 def blob_store(url: str) -> "BlobStore":
     """The store itself, for what only a commit needs."""
     require_allowed(url)
-    require_writable(url)
+    locations.require_writable(url)
     return _blob_store(*locations.split_url(url)[:2])
 
 

@@ -1,12 +1,13 @@
 """Lets the job that owns a destination permit and record what is written there."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Protocol
 
 from shardmill_workers.storage import locations
 from shardmill_workers.storage.base import Buffer, Writer
+from shardmill_workers.storage.scope import set_to
 
 Confirm = Callable[[], Awaitable[None]]
 
@@ -27,15 +28,7 @@ class WriteGuard(Protocol):
 
 
 _guard: ContextVar[WriteGuard | None] = ContextVar("guard", default=None)
-
-
-@contextmanager
-def guarding_writes(guard: WriteGuard | None) -> Iterator[None]:
-    token = _guard.set(guard)
-    try:
-        yield
-    finally:
-        _guard.reset(token)
+guarding_writes = partial(set_to, _guard)
 
 
 async def permit(location: str) -> None:

@@ -20,7 +20,6 @@ from shardmill_workers.storage.base import (
 from shardmill_workers.storage.hub_client import MOST_REQUESTS, HubClient, Place, RefusedError
 from shardmill_workers.storage.network import MissingObjectError
 from shardmill_workers.storage.scope import count_traffic
-from shardmill_workers.storage.writable import read_only
 
 
 class HubStore(Store):
@@ -123,7 +122,7 @@ class HubStore(Store):
         return memoryview(data)
 
     def create(self, location: str, size: int | None) -> NoReturn:
-        raise read_only(location)
+        raise locations.read_only(location)
 
-    async def delete(self, locations: Sequence[str]) -> None:
-        raise read_only(locations[0])
+    async def delete(self, files: Sequence[str]) -> None:
+        raise locations.read_only(files[0])

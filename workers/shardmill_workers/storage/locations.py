@@ -67,6 +67,18 @@ def normalize(location: str, field: str | None = None) -> str:
     return "/".join([f"{scheme}://{bucket}", *parts])
 
 
+def read_only(location: str, field: str | None = None) -> UsageError:
+    return UsageError(
+        f"cannot write {location}: hf:// is read-only; write elsewhere, then use `hf upload`", field
+    )
+
+
+def require_writable(location: str, field: str | None = None) -> None:
+    """Does no I/O."""
+    if location.startswith("hf://"):
+        raise read_only(location, field)
+
+
 def resolve(location: str) -> str:
     """Follow links, so that two names of one place compare equal."""
     return location if is_url(location) else os.path.realpath(location)

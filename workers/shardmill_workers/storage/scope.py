@@ -5,9 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
+from typing import TypeVar
 
 from shardmill_workers.errors import StorageError
 from shardmill_workers.storage import locations
+
+T = TypeVar("T")
 
 # A root that names a repository holds all its revisions.
 _HUB_REVISION = re.compile(r"^(hf://(?:(?:model|dataset|space)s/)?+[^/@]+/[^/@]+)@.*", re.DOTALL)
@@ -21,12 +25,15 @@ _spans_machines = ContextVar("spans_machines", default=False)
 
 
 @contextmanager
-def on_several_machines(is_so: bool) -> Iterator[None]:
-    token = _spans_machines.set(is_so)
+def set_to(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _spans_machines.reset(token)
+        variable.reset(token)
+
+
+on_several_machines = partial(set_to, _spans_machines)
 
 
 def spans_machines() -> bool:
@@ -37,12 +44,8 @@ def spans_machines() -> bool:
 def storage_scope(roots: Sequence[str] | None) -> Iterator[Counter[str]]:
     """Confine storage calls to resolved `roots` (None: anywhere), and count their traffic."""
     traffic: Counter[str] = Counter()
-    roots_token, traffic_token = _roots.set(roots), _traffic.set(traffic)
-    try:
+    with set_to(_roots, roots), set_to(_traffic, traffic):
         yield traffic
-    finally:
-        _roots.reset(roots_token)
-        _traffic.reset(traffic_token)
 
 
 def is_allowed(location: str) -> bool:
