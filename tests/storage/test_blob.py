@@ -243,7 +243,7 @@ def test_a_job_finds_out_once_that_a_store_takes_no_conditions(gcs_url, answerin
     answering(refuse)
     (warning,) = run(Copy(source=str(tmp_path), destination=f"{gcs_url}/out"))["warnings"]
     assert warning.startswith(f"{gcs_url}/out takes no conditional writes")
-    assert {key.rpartition("/")[2] for key in refused} == {"state.json", "record.json"}
+    assert [key.startswith("out/.shardmill-work/claim-") for key in refused] == [True]
     assert read_tree(f"{gcs_url}/out") == files
 
 

@@ -137,8 +137,8 @@ class Publication:
             await self._remove_entries()
         self._state, self._is_cleared, self.has_begun = state, False, True
         self.has_lost_workers = resumed is not None
-        # This small file finds it out for all tasks: a store may refuse a large one by hanging up.
-        if lacks_conditions := await self._lease.write(areas.STATE, state):
+        await self._lease.write(areas.STATE, state)
+        if self._lease.lacks_conditions:
             self._control.warn(
                 f"{self._destination.folder} takes no conditional writes, so a late upload of a "
                 "job that was taken over could replace a file; start no other job for it meanwhile"
@@ -146,7 +146,7 @@ class Publication:
         self._keep_alive()
         self.staging = await self._committer.open_stage(self._stage)
         sync_disk = await self._committer.take_over_syncing() if on_one_machine else None
-        self.new_guard = partial(TaskGuard, self._lease, bool(sync_disk), lacks_conditions)
+        self.new_guard = partial(TaskGuard, self._lease, bool(sync_disk))
         if fingerprint:
             self.journal = Journal(locations.join(self._stage, "journal"), self._lease, sync_disk)
             if resumed:

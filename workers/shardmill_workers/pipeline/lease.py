@@ -15,13 +15,14 @@ import socket
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
 
 from shardmill_workers import storage
 from shardmill_workers.errors import ShardmillError, StorageError
 from shardmill_workers.pipeline import areas, documents
 from shardmill_workers.pipeline.documents import Document
 from shardmill_workers.storage import FileInfo, locations
+from shardmill_workers.storage.guard import Confirm
 
 LEASE_SECONDS = 30.0
 BEAT_SECONDS = 3.0
@@ -68,12 +69,17 @@ def _has_ended(holder: Document) -> bool:
     return bool(_start_time(holder["pid"]) != holder["started"])
 
 
+async def _needs_no_owner() -> None:
+    pass
+
+
 def beat_of(lease_file: str) -> str:
     """A file apart, since writing the lease again would bring a revoked one back."""
     return lease_file.removesuffix(".json") + ".beat"
 
 
-class Lease(NamedTuple):
+@dataclass
+class Lease:
     """Plain data, so that a task can check it wherever it runs."""
 
     area: str
@@ -82,10 +88,17 @@ class Lease(NamedTuple):
     job: str
     attempt: int
     token: str
+    lacks_conditions: bool = False
+    """Whether the store refuses conditional writes. The lease's file tells: it has no rival, and is
+    small, whereas a store may refuse a large one by hanging up."""
 
     @property
     def location(self) -> str:
         return locations.join(self.area, f"claim-{self.token}.json")
+
+    @property
+    def confirm(self) -> Confirm | None:
+        return None if self.lacks_conditions else self.verify
 
     async def acquire(
         self,
@@ -94,14 +107,19 @@ class Lease(NamedTuple):
     ) -> None:
         """`area_files` lists its area and all that may compete. Call `release` even if it fails."""
         _held_here.add(self.token)
-        process = {"host": socket.gethostname(), "machine": _machine(), "user": os.geteuid()}
-        process |= {"pid": os.getpid(), "started": _start_time(os.getpid())}
+        own = asdict(self) | {
+            "host": socket.gethostname(),
+            "machine": _machine(),
+            "user": os.geteuid(),
+        }
+        own |= {"pid": os.getpid(), "started": _start_time(os.getpid())}
+        probe = _needs_no_owner if locations.is_url(self.area) else None
         first_beats: dict[str, float | None] = {}
         for turn in itertools.count(1):
             began = time.monotonic()
             try:
                 await make_area()
-                await documents.write(self.location, self._asdict() | process)
+                self.lacks_conditions = await documents.write(self.location, own, probe)
             except StorageError as error:
                 if turn >= _MOST_TURNS or not isinstance(error.__cause__, FileNotFoundError):
                     raise
@@ -174,17 +192,15 @@ class Lease(NamedTuple):
         if not await self.is_held():
             raise self.lost()
 
-    async def write(self, name: str, document: Document) -> bool:
-        """As `documents.write`, in the area. Takes it back if the lease was lost meanwhile."""
+    async def write(self, name: str, document: Document) -> None:
+        """Write a file of the area, and take it back if the lease was lost meanwhile."""
         location = locations.join(self.area, name)
-        marked = {**document, "token": self.token}
-        lacks_conditions = await documents.write(location, marked, self.verify)
+        await documents.write(location, {**document, "token": self.token}, self.confirm)
         if not await self.is_held():
             found = await documents.read(await storage.stat(location))
             if found and found.get("token") == self.token:
                 await storage.delete([location])
             raise self.lost()
-        return lacks_conditions
 
     async def release(self) -> None:
         try:

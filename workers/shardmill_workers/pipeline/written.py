@@ -19,10 +19,9 @@ _last_seen = ("", 0.0)
 class TaskGuard:
     """A `WriteGuard`. With `syncs_disk`, the job syncs the area's whole disk, not each file."""
 
-    def __init__(self, lease: Lease, syncs_disk: bool, lacks_conditions: bool = False) -> None:
+    def __init__(self, lease: Lease, syncs_disk: bool) -> None:
         self.written: Written = {}
         self._lease, self._syncs_disk = lease, syncs_disk
-        self.confirm: Confirm | None = None if lacks_conditions else lease.verify
         self._checking = asyncio.Lock()
 
     def syncs_later(self, location: str) -> bool:
@@ -37,6 +36,10 @@ class TaskGuard:
             if token != self._lease.token or not asked_at - TRUST_SECONDS < seen_at <= now:
                 await self._lease.verify()
                 _last_seen = (self._lease.token, now)
+
+    @property
+    def confirm(self) -> Confirm | None:
+        return self._lease.confirm
 
     def record(self, location: str, end: int) -> None:
         base = locations.parent(self._lease.area)

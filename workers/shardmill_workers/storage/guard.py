@@ -13,15 +13,18 @@ Confirm = Callable[[], Awaitable[None]]
 
 
 class WriteGuard(Protocol):
-    confirm: Confirm | None
-    """Called before an object is replaced. Raises unless the job is the owner right now. None if
-    the store lacks conditions."""
-
     def syncs_later(self, location: str) -> bool:
         """Whether the owner makes this file durable itself, before it relies on it."""
 
     async def permit(self, location: str) -> None:
         """Called before anyone could see a change to the file. Raises to prevent it."""
+
+    @property
+    def confirm(self) -> Confirm | None:
+        """Called before an object is replaced. Raises unless the job is the owner right now.
+
+        None if the store lacks conditions.
+        """
 
     def record(self, location: str, end: int) -> None:
         """Called once the file is finished up to byte `end`."""
