@@ -1,6 +1,7 @@
 """The link between a running job and whoever started it."""
 
 import uuid
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +33,8 @@ class JobControl:
     warnings: list[str] = field(default_factory=list)
     phases: list[dict[str, Any]] = field(default_factory=list)
     """The name and seconds of each finished phase."""
+    traffic: Counter[str] = field(default_factory=Counter)
+    """What this attempt's finished tasks have moved."""
     attempt: int = 1
     """Grows each time that the job is taken up again. A later attempt displaces an earlier one."""
     asked_at: float | None = None

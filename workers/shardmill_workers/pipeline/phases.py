@@ -138,6 +138,7 @@ class PhaseRunner:
                 continue
             on_progress(task.size, {})
             self._traffic.update(report.traffic)
+            control.traffic.update(report.traffic)
             result, written = report.result
             return FinishedTask(phase, division, task.id, result, written, dict(counted))
         if isinstance(failure, PassingStorageError):
