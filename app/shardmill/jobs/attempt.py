@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from shardmill.jobs.job_view import TRAFFIC_COLUMNS, LiveFields, Record, failure, job_error, plain
 from shardmill.jobs.leases import MOST_CRASHES, Leases
 from shardmill.jobs.logs import current_job, log
-from shardmill.jobs.metered_engine import MeteredEngine
 from shardmill.jobs.refusals import StoreUnavailableError
 from shardmill.jobs.secrets import redact
 from shardmill.jobs.submission import load_request
@@ -37,7 +36,7 @@ class Attempt:
         self.claim = claim
         self.began = self.renewed = time.monotonic()
         self._leases = leases
-        self._engine = MeteredEngine(engine)
+        self._engine = engine
         self._control = JobControl(
             id=claim["id"], priority=claim["priority"], roots=roots, is_owner=self._confirm
         )
@@ -59,7 +58,8 @@ class Attempt:
         if not self._has_run:
             return {}
         columns = self.live.read()
-        columns |= {name: self.claim[name] + self._engine.traffic[name] for name in TRAFFIC_COLUMNS}
+        moved = self._control.traffic
+        columns |= {name: self.claim[name] + moved[name] for name in TRAFFIC_COLUMNS}
         return {**columns, "warnings": list(map(redact, columns["warnings"]))}
 
     def cancel(self) -> None:
