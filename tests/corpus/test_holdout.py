@@ -6,6 +6,7 @@ import pytest
 
 from shardmill_workers.errors import ShardmillError
 from tests.corpus.samples import read_texts, shuffled, texts
+from tests.corpus.test_shards_and_merge import merge
 
 
 def by_side(result, key="text"):
@@ -52,3 +53,14 @@ def test_overwriting_leaves_no_holdout_that_the_new_training_set_contains(mill):
     mill.run(mill.file(texts(50)), holdout="valid=0.2", **options)
     mill.run(mill.file(texts(50)), **options)
     assert not list(mill.folder.glob("out/*valid*"))
+
+
+def test_a_merge_takes_a_holdout_into_training_data_only_by_name(mill):
+    result = mill.run(mill.file(texts(60)), holdout="valid=0.3", shard_size="5kB")
+    out, prefixes = mill.folder / "out", [output["prefix"] for output in result["outputs"]]
+    for sources in ([out], [out / "*"], sorted(out.iterdir())):
+        with pytest.raises(ShardmillError, match="0_valid_text_document was held out"):
+            merge(mill.folder / "all", *sources)
+    assert merge(mill.folder / "all", *prefixes)["documents"] == 60
+    held = merge(mill.folder / "valid", out / "*_valid_*")
+    assert held["documents"] == result["outputs"][1]["documents"]

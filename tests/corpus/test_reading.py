@@ -202,3 +202,15 @@ def test_a_line_is_read_alike_among_plain_lines_and_beside_an_odd_one():
         assert (alone.columns, alone.bad) == (beside.columns, beside.bad), line
         outcomes.add(alone.documents)
     assert outcomes == {0, 1}
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("count", [3, 200])
+def test_a_file_that_may_be_a_column_or_sentences_needs_a_choice(mill, tiny_tasks, count, indent):
+    record = {"id": list(range(count)), "text": texts(count)}
+    source = mill.file(json.dumps(record, indent=indent).encode(), "columns.json")
+    with pytest.raises(ShardmillError, match=f"columns.json is one record with a list of {count} "):
+        mill.run(source, skip_bad=True)
+    (output,) = mill.run(source, input_format="json")["outputs"]
+    assert (output["documents"], output["sequences"]) == (1, count)
+    assert mill.run(mill.file([record, record]))["documents"] == 2

@@ -106,6 +106,17 @@ async def _require_whole(pair: Pair) -> None:
         )
 
 
+def _refuse_holdouts(datasets: list[StoredDataset], sources: tuple[str, ...]) -> None:
+    """A folder or a glob takes them along unseen, and nothing is then left to validate on."""
+    held = [d for d in datasets if d.provenance and "held_out_of" in d.provenance.options]
+    unnamed = [dataset.location for dataset in held if dataset.location not in sources]
+    if unnamed and len(held) < len(datasets):
+        raise UnsupportedError(
+            f"{name_some(unnamed)} was held out, and would go back into the training data; "
+            "leave it out of the sources, or name it by its prefix to merge it too"
+        )
+
+
 def _common_dtype(datasets: list[StoredDataset]) -> str:
     first = datasets[0]
     if other := next((dataset for dataset in datasets if dataset.dtype != first.dtype), None):
@@ -118,6 +129,7 @@ def _common_dtype(datasets: list[StoredDataset]) -> str:
 
 async def plan_merge(request: MergeRequest) -> Plan:
     datasets = await _find(request.sources)
+    _refuse_holdouts(datasets, request.sources)
     pairs = tuple(pair for dataset in datasets for pair in dataset.pairs)
     await map_bounded(_require_whole, pairs, REQUESTS_AT_ONCE)
     tokenizer, dtype = require_one_tokenizer(datasets), _common_dtype(datasets)

@@ -29,6 +29,7 @@ _FRAME_BYTES = MIB
 _COUNTED_BYTES = 16 * MIB
 _SMALL_FILE_BYTES = MIB
 _SMALL_FILES_AT_ONCE = 32
+_MOST_BLANK_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,17 @@ def _sources(pieces: tuple[Piece, ...], bridge: Bridge) -> Iterator[SourceFile]:
         yield SourceFile(piece.file, bridge, next(contents) if is_small else None)
 
 
+def _refuse_column(only: TextBatch, piece: Piece) -> None:
+    """`Dataset.to_dict` and pandas save a whole table as one record, with a list for each key."""
+    is_whole_file = piece.format is None or only.size + _MOST_BLANK_BYTES >= piece.file.size
+    if is_whole_file and all(isinstance(c[0], list) and len(c[0]) > 1 for c in only.columns):
+        raise ShardmillError(
+            f"{piece.file.location} is one record with a list of {len(only.columns[0][0]):,} "
+            "texts. If they are documents, save them as a list or as JSON Lines; if they are one "
+            "document's sentences, pass --input-format json"
+        )
+
+
 class _Scan:
     def __init__(self, settings: ScanSettings, work: ScanWork, damaged: dict[str, Damage]) -> None:
         """`damaged` holds what earlier passes found, by location, and gains what this one finds."""
@@ -146,16 +158,20 @@ class _Scan:
         result, unit, location = self.result, "line", piece.file.location
         before = result["documents"], result["bad"]
         unpacker, failure = Unpacker(self._damaged.get(location)), None
+        last = None
         try:
             found, batches = open_piece(piece, source, self._settings.options, unpacker)
             unit = "row" if found in ("parquet", "arrow") else "line"
             for batch in batches:
-                result["lines"] = batch.last_line
+                result["lines"], last = batch.last_line, batch if batch.documents else last
                 yield self._accept(batch, piece, unit)
                 if self._is_over:
                     break
         except BadFileError as error:
             failure = error
+        is_single = result["documents"] == before[0] + 1 and not self._is_over
+        if last and is_single and unit == "line" and self._settings.options.input_format == "auto":
+            _refuse_column(last, piece)
         if result["documents"] > before[0]:
             if not piece.start:
                 self._formats[found] += 1
