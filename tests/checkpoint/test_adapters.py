@@ -313,3 +313,10 @@ def test_a_merge_into_another_model_is_refused(other, base, run, out, tmp_path):
     llama(**other).save_pretrained(tmp_path / "other")
     with pytest.raises(ShardmillError, match=r"model\.layers\.\d\.self_attn"):
         convert(run, out, model=str(tmp_path / "other"), **MERGE)
+
+
+def test_a_model_beside_an_adapter_is_refused(base, tmp_path, out):
+    live = peft.get_peft_model(base(), lora())
+    live.save_pretrained(tmp_path / "base")
+    with pytest.raises(ShardmillError, match="both a model and an adapter"):
+        convert(tmp_path / "base", out, format="hf")

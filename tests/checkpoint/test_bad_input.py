@@ -113,7 +113,7 @@ def test_the_command_fails_with_a_message_and_no_traceback(tmp_path):
         ([], "does not exist or is empty"),
         (["notes.txt"], "no checkpoint of DeepSpeed, FSDP"),
         (["common.pt", "metadata.json", "__0_0.distcp"], r"lacks \.metadata"),
-        ([".metadata", "__0_0.distcp"], r"\.metadata cannot be read"),
+        ([".metadata", "__0_0.distcp"], r"\.metadata is damaged"),
         ([MODEL, "offloaded_tensors/rank0/0.swp"], "NVMe offload"),
     ],
 )

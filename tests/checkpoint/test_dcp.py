@@ -115,14 +115,14 @@ EDITS = {
     "negative sizes": (lambda m: _moved(m, sizes=(-2, -4)), "whole number"),
     "huge chunk": (lambda m: _moved(m, sizes=(1 << 40, 1 << 20)), "too short"),
     "huge shape": (_shaped(1 << 62, 1 << 62), "gap"),
-    "shape past 64 bits": (_shaped(1 << 70, 4), "cannot be read"),
+    "shape past 64 bits": (_shaped(1 << 70, 4), "is damaged"),
     "negative shape": (_shaped(-6, -4), "whole number"),
     "many dimensions": (_shaped(*[1] * 1000), "dimensions"),
     "parent folder": (_placed(relative_path="../other.distcp"), "outside its folder"),
     "absolute path": (_placed(relative_path="/no/such/file"), "outside its folder"),
     "negative place": (_placed(offset=-1), "negative"),
     "compressed": (_placed(transform_descriptors=["stream.zstd/1"]), "zstd"),
-    "no places": (lambda m: m.storage_data.clear(), "cannot be read"),
+    "no places": (lambda m: m.storage_data.clear(), "is damaged"),
 }
 
 

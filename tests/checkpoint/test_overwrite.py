@@ -10,6 +10,8 @@ from tests.support.files import read_tree, write_tree
 from tests.support.jobs import shardmill
 
 PLAIN = source("z2-plain-dp3")
+GPT2 = source("gpt2-z3-dp2")
+MEGATRON = DATA / "frameworks/megatron-0.13-llama-dp2-tp2/checkpoint"
 TRAINER = DATA / "trainer-z2/checkpoint-3"
 LORA = DATA / "trainer-z3-lora/checkpoint-3"
 FORMATS = [
@@ -132,3 +134,21 @@ def test_the_first_releases_exports_are_still_known(name, origin, options, is_ou
     convert(origin, tmp_path / "new", **options)
     assert read_tree(old).keys() == read_tree(tmp_path / "new").keys()
     assert verify(origin, old)["ok"]
+
+
+@pytest.mark.parametrize(
+    ("origin", "options", "saved"),
+    [
+        (MEGATRON, {"format": "megatron"}, "iter_0005000/common.pt"),
+        (GPT2, {"format": "verl", "dp": 2, "bundle": True}, "global_step_5000/actor/extra.pt"),
+    ],
+    ids=["megatron", "verl"],
+)
+def test_a_run_that_has_trained_on_in_the_output_is_not_set_back(tmp_path, origin, options, saved):
+    for _ in range(2):
+        convert(origin, out := tmp_path / "out", overwrite=True, **options)
+    write_tree(out, {saved: b"weeks", "latest_checkpointed_iteration.txt": b"5000"})
+    before = read_tree(out)
+    with pytest.raises(ShardmillError, match=f"holds {saved}"):
+        convert(origin, out, overwrite=True, if_needed=True, **options)
+    assert read_tree(out) == before

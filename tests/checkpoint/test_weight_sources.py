@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from shardmill_workers.errors import NotReadyError, UnsupportedError
-from tests.support.checkpoints import assert_same_bits, convert
+from shardmill_workers.errors import NotReadyError, ShardmillError, UnsupportedError
+from tests.support.checkpoints import assert_same_bits, convert, source
 from tests.support.files import write_tree
-from tests.support.models import tensors_in
+from tests.support.models import assert_same_logits, llama, load, tensors_in
 
 
 @pytest.mark.parametrize("norm", ["input_layernorm", "LayerNorm", "h.0.ln_1"])
@@ -45,3 +45,43 @@ def test_zero_needs_the_optimizers_order(tmp_path, out):
     torch.save({"a.weight": torch.rand(3, 2)}, file := tmp_path / "weights.pt")
     with pytest.raises(UnsupportedError, match=r"needs the order.*--format universal"):
         convert(file, out, format="zero", dp=2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_notepad_saved_is_published_as_transformers_reads_it(run, out, encoding):
+    (model := llama()).save_pretrained(run)
+    (run / "config.json").write_text((run / "config.json").read_text(), encoding)
+    convert(run, out, format="hf")
+    assert_same_logits(load(out), model)
+
+
+@pytest.mark.parametrize("kind", ["deepspeed", "verl", "model", "file"])
+def test_a_model_key_that_names_nothing_is_refused(run, out, kind):
+    origin = source("gpt2-z3-dp2")
+    if kind != "deepspeed":
+        convert(
+            origin,
+            run,
+            **{"format": "verl", "dp": 1} if kind == "verl" else {"format": "safetensors"},
+        )
+        origin = run / "model.safetensors" if kind == "file" else run
+    with pytest.raises(ShardmillError, match="is one model, and not named 'critic'"):
+        convert(origin, out, format="safetensors", model_key="critic")
+
+
+def test_stage_3_warns_of_an_entry_that_may_be_a_buffer(tmp_path):
+    model = torch.nn.Linear(3, 3)
+    model.register_buffer("cluster_size", torch.rand(5))
+    optimizer = torch.optim.AdamW(model.named_parameters())
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    torch.save(saved, file := tmp_path / "state.pt")
+    for stage in (2, 3):
+        result = convert(file, tmp_path / f"{stage}/out", format="zero", dp=2, stage=stage)
+        assert ("cluster_size" in str(result["warnings"])) == (stage == 3)
+
+
+def test_bare_tensors_are_checked_as_stage_3_loads_them(out):
+    with pytest.raises(UnsupportedError, match="first one's learning rate and decay under stage 3"):
+        convert(source("z2-bf16-dp3-groups"), out, bare=True, allow_loader_faults=False)

@@ -13,8 +13,6 @@ from shardmill.cli.terminal import ShowResult, reporting_errors, tell
 from shardmill_workers.errors import UsageError
 from shardmill_workers.pipeline.request import JobRequest
 
-__all__ = ["ShowResult", "job_command", "reporting_errors", "run_embedded"]
-
 
 def run_request(
     request: JobRequest,

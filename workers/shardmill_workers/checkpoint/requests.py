@@ -153,6 +153,8 @@ class ConvertRequest(CheckpointRequest):
         for field, rate in (("lr", self.lr), ("min_lr", self.min_lr)):
             if rate is not None and not 0 <= rate < math.inf:
                 raise UsageError(f"--{field.replace('_', '-')} must not be negative", field)
+        if self.lr is not None and (self.min_lr or 0) > self.lr:
+            raise UsageError("--min-lr must not be above --lr", "min_lr")
         if self.merge_lora and self.trainable_only:
             raise UsageError("--merge-lora gives a whole model, not --trainable-only", "merge_lora")
         if self.stage not in (None, 1, 2, 3):

@@ -72,7 +72,7 @@ class TrainingState:
     """Megatron's settings, which describe the model in place of a config."""
     naming: Naming = "own"
     is_ordered: bool = False
-    """Whether each group's parameters come in the order that its optimizer had them."""
+    """Whether each group's parameters come in the order of both the optimizer and the model."""
     excludes_frozen: bool = False
     is_adapter: bool = False
     """Whether the names are those of PEFT's adapter file."""

@@ -60,8 +60,6 @@ async def _judge(folder: Folder, model_key: str | None) -> Verdict:
         return Verdict(state="converted", step=named_step(folder.location))
     if RECORD_FILE in found.folder.files:
         raise NotReadyError(f"{folder.location} holds only a converted copy")
-    if layout == "verl" and model_key and found.folder.name not in (model_key, folder.name):
-        raise NotReadyError(f"{folder.location} has no {model_key} yet")
     if (step := named_step(folder.location)) is None and (
         step := step_of_run(opened.source)
     ) is None:

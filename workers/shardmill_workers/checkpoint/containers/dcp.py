@@ -202,7 +202,7 @@ def _tabulate(files: Sequence[FileInfo], pickles: list[memoryview]) -> Any:
     cause = said[-1] if child.returncode > 0 else "reading it takes more than any real one does"
     if cause == dcp_table.CUT_SHORT:
         raise cut_short(location)
-    raise DamagedFileError(f"{location} cannot be read: {cause}; copy or save it again")
+    raise DamagedFileError(f"{location} is damaged ({cause}); copy or save it again")
 
 
 def _natural(name: str) -> list[int | str]:

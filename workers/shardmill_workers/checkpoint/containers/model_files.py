@@ -17,7 +17,8 @@ from shardmill_workers.checkpoint.containers.folder import (
 )
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.errors import ShardmillError, StorageError
-from shardmill_workers.formats.small_files import parse_json_object
+from shardmill_workers.formats.small_files import parse_json_object, read_small_file
+from shardmill_workers.formats.text import decode_text
 from shardmill_workers.pipeline.areas import matches
 from shardmill_workers.storage import FileInfo, Listing, locations
 from shardmill_workers.storage.scope import is_allowed
@@ -84,9 +85,14 @@ async def read_model_files(location: str) -> ModelFiles:
         return _is_wanted(name) and (is_model or matches(name, (CONFIG_FILE, *_TOKENIZERS)))
 
     files = {name: file for name, file in folder.files.items() if is_wanted(name)}
-    config = await read_json(files[CONFIG_FILE]) if CONFIG_FILE in files else None
     broken = [link for link in folder.listing.broken if is_wanted(locations.name(link))]
-    return ModelFiles(location, config, {**files}, broken, folder if is_model else None)
+    found = ModelFiles(location, None, {**files}, broken, folder if is_model else None)
+    if file := files.get(CONFIG_FILE):
+        found.config = await read_json(file)
+        data = await read_small_file(file)
+        if (plain := decode_text(data, file.location).encode()) != data:
+            found.files[CONFIG_FILE] = plain  # transformers reads no byte order mark
+    return found
 
 
 async def _from_hub(model: str) -> dict[str, bytes]:

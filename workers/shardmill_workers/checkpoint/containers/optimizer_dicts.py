@@ -156,14 +156,14 @@ def _attach(state: TrainingState, optimizers: Sequence[SavedOptimizer]) -> None:
     by_group = sorted(
         (name for name in known if name in listed), key=lambda n: listed[n].group or 0
     )
-    order = (
-        known if by_group == list(listed) else sorted(known, key=lambda n: ranks.get(n, len(ranks)))
-    )
+    # FSDP1's flat parameters list their members unit by unit, which the next run will not.
+    is_models_order = by_group == list(listed)
+    order = known if is_models_order else sorted(known, key=lambda n: ranks.get(n, len(ranks)))
     state.parameters = [
         listed.get(n) or replace(known[n], role="buffer" if known[n].role == "buffer" else "frozen")
         for n in order
     ]
-    state.groups, state.is_ordered = settings, is_ordered
+    state.groups, state.is_ordered = settings, is_ordered and is_models_order
 
 
 def attach(state: TrainingState, optimizers: Sequence[SavedOptimizer], origin: str) -> None:

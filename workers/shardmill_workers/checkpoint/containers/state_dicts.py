@@ -29,6 +29,8 @@ from shardmill_workers.formats.torch_pickle import View, as_view
 Leaves = dict[Path, Any]
 """Tensors, and other values as they were pickled."""
 
+UNORDERED: Path = ("shardmill", "is_unordered")
+"""Marks an output of ours whose groups list their parameters in no order to rely on."""
 NOT_TIED = "{names} looked tied to another weight, but differs from it, which is not supported"
 _NOT_MODELS = re.compile(r"rng|random|data_?loader|sampler|schedul|scaler|callback|loops", re.I)
 _PLAIN_WORDS = {"model", "module", "net", "state", "dict"}
@@ -180,11 +182,13 @@ async def read_state(
     chosen = list(optimizers.values())
     if chosen := chosen if model_key is None else _own_optimizers(optimizers, root, tensors, rest):
         attach(state, chosen, origin)
+        state.is_ordered &= UNORDERED not in rest
         await find_ties(state)
     elif optimizers:
         state.no_optimizer = f"no optimizer in {origin} is clearly that of {model_key}"
 
     others = {p: v for p, v in rest.items() if p not in own or not isinstance(v, Tensor)}
+    others.pop(UNORDERED, None)
     values = {p: pickled(v) if isinstance(v, Tensor) else v for p, v in others.items()}
     steps = [as_number(v) for key in _STEP_KEYS for p, v in values.items() if p[-1] == key]
     step = next(iter([*steps, as_number(state.optimizer_step)]))

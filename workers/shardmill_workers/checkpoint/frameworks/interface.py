@@ -85,6 +85,10 @@ class Framework(ABC):
     async def write(self, source: Source, request: ConvertRequest, reader: Reader) -> OutputFiles:
         """Lay out one of `formats`, from any framework's source."""
 
+    def has_keyed_models(self, folder: Folder) -> bool:
+        """Whether `read` chooses by `Wanted.model_key`."""
+        return False
+
     async def describe_incomplete(self, folder: Folder) -> dict[str, Any]:
         """What `inspect` can still tell when files are missing."""
         return {}

@@ -1,7 +1,9 @@
 """States as flat tables of values, and what reading two of them side by side checks."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any
 
 from shardmill_workers.checkpoint.architectures.prefixes import under_every_name
@@ -20,6 +22,10 @@ from shardmill_workers.transfer.computed import DIFFERENT, Compared, Measured, S
 from shardmill_workers.transfer.content import Content
 
 STALE_COPY = "stale copy"
+_OPTIONAL_SETTING = re.compile(
+    r"param_groups/\d+/(foreach|fused|capturable|differentiable|bias_correction)\b"
+)
+"""Those that only some implementations of one optimizer keep."""
 Values = dict[str, Any]
 
 
@@ -60,11 +66,10 @@ class Reading:
             self.contents.append(content)
 
     def compare(self, expected: Values, found: Values) -> None:
-        self.different |= {name: "is not in the source" for name in found if name not in expected}
-        for name, own in expected.items():
-            if name not in found:
-                self.different[name] = "is missing"
-            elif isinstance(own, Tensor) and isinstance(found[name], Tensor):
+        for name in filterfalse(_OPTIONAL_SETTING.match, sorted(expected.keys() ^ found.keys())):
+            self.different[name] = "is missing" if name in expected else "is not in the source"
+        for name, own in ((name, own) for name, own in expected.items() if name in found):
+            if isinstance(own, Tensor) and isinstance(found[name], Tensor):
                 self._compare_tensors(name, own, found[name])
             elif isinstance(own, Tensor) or not same(own, found[name]):
                 self.different[name] = f"is {found[name]!r:.60} instead of {own!r:.60}"

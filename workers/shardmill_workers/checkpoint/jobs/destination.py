@@ -83,8 +83,8 @@ def checked_replacement(
     if rivals := sorted(name for name in left if _is_rival(name, files.rivals)):
         raise ShardmillError(
             f"{request.destination} holds {name_some(rivals)}, which no earlier output lists and "
-            "which would be loaded with the new one, or in its place; move that away, or choose "
-            "another destination"
+            "which would be loaded with the new one, in its place, or no longer; move that away, "
+            "or choose another destination"
         )
     return tuple(sorted(filter(locations.is_safe_relative, replaced)))
 

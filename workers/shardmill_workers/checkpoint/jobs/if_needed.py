@@ -31,7 +31,8 @@ POINTERS = {"universal": LATEST_UNIVERSAL, "zero": LATEST}
 def _fits(source: Source, request: ConvertRequest) -> bool:
     facts = source.facts
     if facts["layout"] == "universal":
-        return request.format == "universal" and not request.bare
+        is_for_its_stage = request.stage in (None, facts["stage"])  # stage 3's may be bare
+        return request.format == "universal" and is_for_its_stage and not request.bare
     if facts["layout"] == "verl":
         return request.format == "verl" and request.dp == facts["dp"]
     is_same = (

@@ -1,9 +1,12 @@
 """Opens the second checkpoint of a `verify`, and pairs its values with the source's."""
 
 from dataclasses import replace
+from functools import partial
 
 from shardmill_workers import storage
+from shardmill_workers.checkpoint.architectures.prefixes import names_in
 from shardmill_workers.checkpoint.containers.folder import RECORD_FILE, blame_file
+from shardmill_workers.checkpoint.containers.model_files import CONFIG_FILE, read_model_files
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
@@ -30,17 +33,26 @@ async def find_converted(location: str, model_key: str | None) -> Found:
     return await locate(folder, None, model_key)
 
 
-async def _request_for(
-    other: Source, location: str, request: VerifyRequest
-) -> ConvertRequest | None:
+async def _request_for(source: Source, other: Source, location: str) -> ConvertRequest | None:
     """The conversion that made it, as far as that is known."""
+    request = partial(ConvertRequest, source=source.folder.title, destination=location)
+    is_model = other.facts["layout"] == "folder" and CONFIG_FILE in other.folder.files
     if record := await read_record(location):
         with blame_file(locations.join(location, RECORD_FILE), "shardmill writes it"):
             options = record["options"]
             options |= {"allow_loader_faults": options["format"] == "universal"}
-            return ConvertRequest(source=request.source, destination=location, **options)
+            made = request(**options)
+        # It may have been made in several steps, of which an earlier one was given the config.
+        has_config = made.model or made.merge_lora or source.state.naming == "megatron"
+        if made.format != "hf" or not is_model or has_config:
+            return made
+        own = await read_model_files(source.model_folder)
+        return made if own.config else replace(made, model=location)
     if other.state.is_adapter:
-        return ConvertRequest(source="", destination="", format="safetensors", trainable_only=True)
+        return request(format="safetensors", trainable_only=True)
+    is_translated = set(names_in(source.state)).isdisjoint(names_in(other.state))
+    if is_model and is_translated and source.state.naming != "own":
+        return request(format="safetensors", model=location, bundle=True)
     return None
 
 
@@ -73,10 +85,13 @@ async def pair(
     reading: Reading, opened: Opened, found: Found, request: VerifyRequest, wanted: Wanted
 ) -> None:
     source, reader, location = opened.source, opened.reader, str(request.converted)
+    if RECORD_FILE in found.folder.files and not found.folder.chosen:
+        location = found.folder.location  # to which a run folder's pointer may have led
     is_ours = await read_record(location) is not None
-    wanted = wanted._replace(model_key=None) if is_ours else wanted
+    if is_ours or not found.framework.has_keyed_models(found.folder):
+        wanted = wanted._replace(model_key=None)
     other = (await read_found(found, wanted, reader)).source
-    conversion = await _request_for(other, location, request)
+    conversion = await _request_for(source, other, location)
     own_slices, other_slices = source.slices(), other.slices()
     is_cut_alike = own_slices and other_slices and own_slices[0] == other_slices[0]
     expected = source.state

@@ -9,6 +9,10 @@ from shardmill_workers.checkpoint.containers.folder import Folder, MissingFilesE
 from shardmill_workers.checkpoint.containers.model_files import find_model_files, read_model_files
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
+from shardmill_workers.checkpoint.frameworks.huggingface.file_names import (
+    ADAPTER_CONFIG,
+    ADAPTER_STEM,
+)
 from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.checkpoint.jobs.frameworks import writer_of
 from shardmill_workers.checkpoint.jobs.provenance import is_first_layout, read_record
@@ -69,6 +73,18 @@ def _require_masters(source: Source, request: ConvertRequest) -> None:
         )
 
 
+def _refuse_model_beside_adapter(source: Source) -> None:
+    """`from_pretrained` would add the adapter, which the weights may or may not hold already."""
+    files = source.folder.files
+    adapters = [name for name in files if name.startswith(f"{ADAPTER_STEM}.")]
+    if source.facts["layout"] == "folder" and adapters and ADAPTER_CONFIG in files:
+        raise UnsupportedError(
+            f"{source.folder.title} holds both a model and an adapter, {adapters[0]}; move the "
+            f"adapter and {ADAPTER_CONFIG} to a folder of their own, and convert the model, or "
+            "that folder with --merge-lora and --model"
+        )
+
+
 async def _translated(source: Source, request: ConvertRequest) -> Source:
     state = source.state
     if state.no_tensors and request.format != "zero":
@@ -76,6 +92,7 @@ async def _translated(source: Source, request: ConvertRequest) -> Source:
     if state.no_untrained and not request.trainable_only:
         raise UnsupportedError(state.no_untrained)
     _require_masters(source, request)
+    _refuse_model_beside_adapter(source)
     await refuse_unchosen_engine(request, source.folder)
     if not _needs_model(source, request):
         return source

@@ -47,6 +47,11 @@ class Opened(NamedTuple):
 async def read_found(found: Found, wanted: Wanted, reader: Reader | None = None) -> Opened:
     reader, folder = reader or Reader(), found.folder
     has_chosen_folder = wanted.model_key in folder.location.split("/")[-2:]
+    if wanted.model_key and not has_chosen_folder and not found.framework.has_keyed_models(folder):
+        raise ShardmillError(
+            f"{folder.title} is one model, and not named {wanted.model_key!r}; "
+            "give that model's folder, or leave --model-key out"
+        )
     if has_chosen_folder and not is_dcp(folder) and not folder.chosen:
         wanted = wanted._replace(model_key=None)
     with blame_file(folder.title):

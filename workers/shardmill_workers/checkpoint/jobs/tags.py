@@ -156,6 +156,8 @@ async def locate(run: Folder, tag: str | None, model_key: str | None = None) -> 
     if own and not stale and not is_saving and (not usable or RECORD_FILE in run.files):
         return Found(run, own)
     usable = usable or [folder for folder in candidates if framework_of(folder)]
+    if not candidates and model_key and (others := await find_candidates(run)):
+        raise NotReadyError(f"{run.location} has no {model_key}, only {names_of(run, others)}")
     if not usable:
         raise (
             NotReadyError(f"{stale}; check the location")

@@ -85,6 +85,8 @@ class Checkpoint:
     files: list[TorchFile]
     """Every file that the description rests on."""
     excludes_frozen: bool = False
+    is_unordered: bool = False
+    """Whether its groups came from a source that did not settle their parameters' order."""
     next_stage: int | None = None
     """The stage of the run that will load it, if not its own."""
     no_untrained: str | None = None

@@ -163,6 +163,19 @@ def _require_halves(state: TrainingState, checkpoint: Checkpoint) -> None:
             )
 
 
+def _has_models_order(checkpoint: Checkpoint) -> bool:
+    has_joined_experts = checkpoint.layout == "universal" and checkpoint.metadata.get("num_experts")
+    if checkpoint.is_unordered or checkpoint.is_pipeline or checkpoint.ep > 1 or has_joined_experts:
+        return False
+    shard = checkpoint.shards[0]
+    places = {name: place for place, name in enumerate(shard.model_dtypes)}
+    groups = (
+        [places[p.name] for p in group.parameters if p.name in places]
+        for group in shard.optimizer.groups
+    )
+    return all(own == sorted(own) for own in groups)
+
+
 async def training_state(
     checkpoint: Checkpoint, patterns: dict[str, Any] | None, is_wanted_whole: bool
 ) -> TrainingState:
@@ -185,7 +198,7 @@ async def training_state(
         arguments=arguments.attributes if isinstance(arguments, Instance) else None,
         step=checkpoint.step,
         samples=samples if type(samples) is int else None,
-        is_ordered=not checkpoint.is_pipeline and checkpoint.ep == 1,
+        is_ordered=_has_models_order(checkpoint),
         excludes_frozen=checkpoint.excludes_frozen,
         no_optimizer=checkpoint.no_optimizer,
         no_untrained=checkpoint.no_untrained,

@@ -25,6 +25,9 @@ class Fsdp(Framework):
     def detect(self, folder: Folder) -> bool:
         return is_dcp(folder) or is_accelerate(folder) or is_verl(folder)
 
+    def has_keyed_models(self, folder: Folder) -> bool:
+        return not is_verl(folder)
+
     async def read(self, folder: Folder, reader: Reader, wanted: Wanted) -> Source:
         if is_verl(folder):
             from shardmill_workers.checkpoint.frameworks.fsdp.verl import read

@@ -33,7 +33,7 @@ from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.checkpoint.state import TrainingState
 from shardmill_workers.checkpoint.tensor import Tensor
 from shardmill_workers.checkpoint.tensor.pickled import pickled
-from shardmill_workers.errors import UnsupportedError
+from shardmill_workers.errors import UnsupportedError, name_some
 from shardmill_workers.formats.inert import Ordered
 from shardmill_workers.storage import locations
 from shardmill_workers.transfer.content import Constant
@@ -44,12 +44,18 @@ def _require_positions(state: TrainingState) -> None:
     """verl gives its optimizer `model.parameters()`, and loads the states by position."""
     if not state.groups or isinstance(state.native, VerlRun):
         return
-    if not state.is_ordered or len(state.groups) > 1 or state.named("frozen"):
-        raise UnsupportedError(
-            "--format verl needs all the model's parameters in one optimizer group, in their own "
-            "order, which this checkpoint does not record; --format hf gives the weights, from "
-            "which verl starts a new optimizer"
-        )
+    if len(state.groups) > 1:
+        cause = f"this checkpoint has {len(state.groups)} groups"
+    elif frozen := state.named("frozen"):
+        cause = f"this checkpoint's does not train {name_some(frozen)}"
+    elif not state.is_ordered:
+        cause = "this checkpoint does not settle that order"
+    else:
+        return
+    raise UnsupportedError(
+        "--format verl needs all the model's parameters in one optimizer group, in their own "
+        f"order, and {cause}; --format hf gives the weights, from which verl starts a new optimizer"
+    )
 
 
 def _rank_trees(state: TrainingState, run: VerlRun, ranks: int, rank: int) -> dict[str, Any]:
@@ -135,6 +141,11 @@ async def _add_step_files(files: OutputFiles, source: Source, ranks: int, reader
 async def write_verl(source: Source, ranks: int, is_bundle: bool, reader: Reader) -> OutputFiles:
     """A bundle is a run's folder: what verl's trainer takes as `default_local_dir`."""
     files, step = await _model_files(source, ranks, reader), source.state.step or 0
+    if not source.state.groups:
+        files.warnings.append(
+            "the source has no optimizer state, which verl asks for unless its "
+            "checkpoint.load_contents is [model]"
+        )
     if not is_bundle:
         return files
     is_own = isinstance(source.state.native, VerlRun)
@@ -145,5 +156,6 @@ async def write_verl(source: Source, ranks: int, is_bundle: bool, reader: Reader
         files.move_into("actor")
     files.move_into(tag := f"global_step_{step}")
     files.add_marker(ITERATION_FILE, str(step).encode())
+    files.rivals.append("global_step_*/*")  # a run that has trained on here would be set back
     files.result["tag"] = tag
     return files

@@ -19,6 +19,9 @@ class HuggingFace(Framework):
     def detect(self, folder: Folder) -> bool:
         return holds_weights(folder)
 
+    def has_keyed_models(self, folder: Folder) -> bool:
+        return folder.chosen is not None and not folder.chosen.location.endswith(".safetensors")
+
     async def read(self, folder: Folder, reader: Reader, wanted: Wanted) -> Source:
         from shardmill_workers.checkpoint.frameworks.huggingface.reading import read_weights
 

@@ -242,7 +242,8 @@ async def write_megatron(source: Source, request: ConvertRequest, reader: Reader
     is_release = not state.groups and not state.step
     files.move_into("release" if is_release else f"iter_{state.step or 0:07}")
     files.add_marker(ITERATION_FILE, b"release" if is_release else b"%d" % (state.step or 0))
-    files.rivals.append("latest_train_state.pt")
+    # A run that has trained on in this folder would be set back to this step.
+    files.rivals += ["latest_train_state.pt", "iter_*/*"]
 
     settings |= {"finetune": True} if is_release else {}
     settings |= {"ckpt_format": "torch_dist", "load": request.destination}

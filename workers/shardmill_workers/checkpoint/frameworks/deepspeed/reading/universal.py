@@ -126,6 +126,7 @@ async def describe_universal(folder: TagFolder, reader: Reader) -> Checkpoint:
             by_name[name][state] = file
     members, shapes = _group_members(checkpoint, optimizer)
     ours = saved.get(ORIGIN_KEY, {})
+    checkpoint.is_unordered = bool(ours.get("is_unordered"))
     members, shapes = ours.get("groups") or members, ours.get("shapes") or shapes
     if missing := [name for name in ours.get("frozen", ()) if name not in by_name]:
         raise MissingFilesError(folder.location, [f"zero/{name}/{WEIGHT}.pt" for name in missing])

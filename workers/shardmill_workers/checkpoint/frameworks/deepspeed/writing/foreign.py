@@ -20,7 +20,7 @@ from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.checkpoint.state import ADAM_STATES, STEP, Parameter, TrainingState
 from shardmill_workers.checkpoint.tensor import zeros
 from shardmill_workers.checkpoint.tensor.pickled import as_number, float_tensor, pickled
-from shardmill_workers.errors import UnsupportedError
+from shardmill_workers.errors import name_some
 from shardmill_workers.formats.dtypes import FLOAT32
 from shardmill_workers.formats.inert import Ordered
 
@@ -29,6 +29,7 @@ _VERSION = "0.20.3"
 """The loaders demand one. This is the release that the outputs are tested with."""
 _KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable", STEP)
 """Settings that are the new run's to choose."""
+_OF_PARAMETERS = (".weight", ".bias")
 _SPARE_GROUPS = 16
 """The universal loader skips the parameters of each group past those that were saved."""
 
@@ -79,7 +80,7 @@ def _with_deepspeeds_groups(state: TrainingState) -> TrainingState:
 
 def _model_states(state: TrainingState, groups: Sequence[Group], stage: int) -> dict[str, Any]:
     # A state dict does not say which entries are buffers, and the loader takes those from here.
-    unsure = (p for p in state.parameters if not p.name.endswith((".weight", ".bias")))
+    unsure = (p for p in state.parameters if not p.name.endswith(_OF_PARAMETERS))
     module = {p.name: pickled(p.weight) for p in (*unsure, *state.having("buffer"))}
     return {
         "module": Ordered(module),
@@ -105,15 +106,16 @@ def _model_states(state: TrainingState, groups: Sequence[Group], stage: int) -> 
 def as_deepspeed(
     state: TrainingState, request: ConvertRequest, warnings: list[str]
 ) -> tuple[Checkpoint, TrainingState]:
-    if request.format == "zero" and not state.is_ordered:
-        raise UnsupportedError(
-            "--format zero needs the order in which the new run's optimizer has its parameters, "
-            "which this checkpoint does not record; use --format universal"
-        )
     if is_new := not state.groups:
         warnings.append("the source has no optimizer state, so the output has a new Adam's")
     state = _with_deepspeeds_groups(_with_new_optimizer(state) if is_new else state)
     trained, stage = list(state.having("trained")), request.stage or _DEFAULT_STAGE
+    unlisted = (p.name for p in state.having("frozen") if not p.name.endswith(_OF_PARAMETERS))
+    if stage == 3 and (unsure := list(unlisted)):
+        warnings.append(
+            f"the source does not say whether {name_some(unsure)} are frozen parameters, as they "
+            "are written; DeepSpeed will refuse it if they are buffers: then use --stage 2"
+        )
     groups = [Group(i, [[p for p in trained if p.group == i]]) for i in range(len(state.groups))]
     state.groups += [{"params": []} for _ in range(_SPARE_GROUPS if is_new else 0)]
     tree = _model_states(state, groups, stage)
@@ -129,4 +131,5 @@ def as_deepspeed(
         "universal", stage, 1, 1, 1, Config(tree["ds_config"]), [shard], [file], [], []
     )
     checkpoint.excludes_frozen = state.excludes_frozen
+    checkpoint.is_unordered = not state.is_ordered
     return checkpoint, state

@@ -21,8 +21,8 @@ async def write_deepspeed(source: Source, request: ConvertRequest, reader: Reade
     state.require_optimizer_states()
     if not isinstance(checkpoint := state.native, Checkpoint):
         checkpoint, state = as_deepspeed(state, request, warnings)
-    elif request.format == "universal" and request.stage not in (None, checkpoint.stage):
-        checkpoint = replace(checkpoint, next_stage=request.stage)
+    if request.format == "universal":  # only stage 3 loads bare tensors
+        checkpoint = replace(checkpoint, next_stage=3 if request.bare else request.stage)
     if request.dp is None:
         files = universal.write_universal(checkpoint, state, request)
     else:

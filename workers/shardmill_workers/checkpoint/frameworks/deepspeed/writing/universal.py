@@ -93,6 +93,7 @@ def _optimizer_state(checkpoint: Checkpoint, model: TrainingState) -> dict[str, 
             "groups": {p.name: p.group for p in model.parameters if p.role == "trained"},
             "scalars": other_scalars,
             "shapes": {parameter.name: parameter.shape for parameter in model.parameters},
+            **({"is_unordered": True} if checkpoint.is_unordered else {}),
         },
     }
 

@@ -55,6 +55,11 @@ def _groups(checkpoint: Checkpoint) -> list[Group]:
 def _unsupported_reason(checkpoint: Checkpoint, dp: int, stage: int) -> str | None:
     has_experts = bool(checkpoint.metadata.get("num_experts")) or checkpoint.ep > 1
     lacks_settings = any("lr" not in group for group in checkpoint.shards[0].optimizer.settings)
+    if checkpoint.is_unordered:
+        return (
+            "that needs the order in which the new run's optimizer has its parameters, which this "
+            "checkpoint does not settle; use --format universal, which DeepSpeed loads by name"
+        )
     if checkpoint.layout == "universal" and (
         checkpoint.is_pipeline or checkpoint.tp > 1 or has_experts
     ):
