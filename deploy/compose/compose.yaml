@@ -1,5 +1,6 @@
 # Two daemons that share one queue in PostgreSQL, and a bucket in MinIO. See docs/cluster.md.
-# Set SHARDMILL_TOKEN, POSTGRES_PASSWORD and MINIO_PASSWORD, each to `openssl rand -hex 24`.
+# Set SHARDMILL_TOKEN, POSTGRES_PASSWORD and MINIO_PASSWORD, each to `openssl rand -hex 24`,
+# and run `docker compose -f deploy/compose/compose.yaml up --build`.
 name: shardmill
 
 x-daemon: &daemon

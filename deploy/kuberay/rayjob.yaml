@@ -1,6 +1,7 @@
 # Starts a Ray cluster, converts one checkpoint on it, and removes it. See docs/cluster.md.
 # It needs the KubeRay operator, a secret `shardmill-storage` with the store's AWS_* variables,
 # and this project's image, built with --build-arg PACKAGES='ray[default]==2.61.0'.
+# Edit the image and the paths below, and run `kubectl apply -f deploy/kuberay/rayjob.yaml`.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
