@@ -1,6 +1,6 @@
 """Conversion from MinIO to MinIO, beside a streamed copy and DeepSpeed's script.
 
-python -m benchmarks.convert_blob [direct] [latency] [large] [ranks]
+python -m benchmarks.convert_blob [direct] [latency] [large] [dataset] [ranks]
 """
 
 import asyncio
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import obstore
 import torch
 from obstore.store import from_url
@@ -21,12 +22,22 @@ from obstore.store import from_url
 from benchmarks.convert import CONVERT, CPU
 from benchmarks.convert_support import many_ranks, trained
 from benchmarks.convert_support.blob_peers import copy
-from benchmarks.harness import Contender, compare, markdown_table, report, scratch_folder, spread
+from benchmarks.harness import (
+    SHARDMILL,
+    Contender,
+    compare,
+    markdown_table,
+    report,
+    scratch_folder,
+    spread,
+)
 from tests.support import services
+from tests.support.datasets import write_flat
 from tests.support.proxy import Proxy, proxy, proxy_process
 
 PEERS = (sys.executable, "-m", "benchmarks.convert_support.blob_peers")
 LATENCY, FAR_LATENCY = 0.03, 0.15
+Check = Callable[[str], bool]
 
 
 @dataclass
@@ -44,7 +55,7 @@ class Bench:
             asyncio.run(copy(tag.as_uri(), url))
         return url
 
-    def checked_by(self, is_right: Callable[[Path], bool]) -> Callable[[str], bool]:
+    def checked_by(self, is_right: Callable[[Path], bool]) -> Check:
         def check(_stdout: str) -> bool:
             (fetched := self.scratch / "fetched").mkdir()
             asyncio.run(copy(self.out, fetched.as_uri()))
@@ -85,18 +96,31 @@ def latency(bench: Bench) -> None:
     report(f"With {LATENCY * 1000:.0f} ms a request", results, "streamed copy")
 
 
-def large(bench: Bench) -> None:
+def _by_workers(bench: Bench, title: str, command: list[object], check: Check) -> None:
     """On a far store, so that the workers wait for it and not for each other's CPU."""
-    tag = trained.gpt2(2)
-    check = bench.checked_by(lambda folder: trained.is_export_of(tag, folder, torch.float32))
-    command = [*CONVERT, bench.uploaded(tag), bench.out, "--format=safetensors", "--workers"]
     with proxy_process(bench.minio.port, latency=FAR_LATENCY) as port:
         env = bench.minio.variables(port)
-        racing = [Contender(f"--workers {n}", [*command, n], check, env=env) for n in (1, 4)]
+        racing = [
+            Contender(f"--workers {n}", [*command, "--workers", n], check, env=env) for n in (1, 4)
+        ]
         results = compare(racing, 1, warm_up=False)
-    report(
-        f"One file of 498 MB, with {FAR_LATENCY * 1000:.0f} ms a request", results, "--workers 1"
-    )
+    report(f"{title}, with {FAR_LATENCY * 1000:.0f} ms a request", results, "--workers 1")
+
+
+def large(bench: Bench) -> None:
+    tag = trained.gpt2(2)
+    check = bench.checked_by(lambda folder: trained.is_export_of(tag, folder, torch.float32))
+    command = [*CONVERT, bench.uploaded(tag), bench.out, "--format=safetensors"]
+    _by_workers(bench, "One file of 498 MB", command, check)
+
+
+def dataset(bench: Bench) -> None:
+    halves = np.random.default_rng(0).integers(0, 1 << 16, (2, 125_000, 1000), "<u2")
+    for number, rows in enumerate(halves):
+        write_flat(bench.scratch / f"pairs/{number}", rows.ravel(), [1000] * len(rows))
+    check = bench.checked_by(lambda folder: (folder / "all.bin").read_bytes() == halves.tobytes())
+    command = [*SHARDMILL, "merge", bench.uploaded(bench.scratch / "pairs"), f"{bench.out}/all"]
+    _by_workers(bench, "A merge into one .bin of 500 MB", command, check)
 
 
 def ranks(bench: Bench) -> None:
@@ -130,7 +154,7 @@ def _take_reads(counting: Proxy, source: str) -> int:
     return sum(line.startswith(f"GET /{source.removeprefix('s3://')}/") for line in lines)
 
 
-PARTS = {part.__name__: part for part in (direct, latency, large, ranks)}
+PARTS = {part.__name__: part for part in (direct, latency, large, dataset, ranks)}
 
 
 def main(parts: list[str]) -> None:
