@@ -7,7 +7,7 @@ from typing import Any
 
 from shardmill_workers import storage
 from shardmill_workers.checkpoint.containers.folder import MissingFilesError, blame_file
-from shardmill_workers.checkpoint.containers.torch_file import FILES_AT_ONCE, Reader, TorchFile
+from shardmill_workers.checkpoint.containers.torch_file import FILES_AT_ONCE, Reader
 from shardmill_workers.checkpoint.frameworks.deepspeed.tp_patterns import read_user_patterns
 from shardmill_workers.checkpoint.frameworks.interface import Wanted
 from shardmill_workers.checkpoint.jobs.comparison import STALE_COPY, Reading, values_of
@@ -112,23 +112,21 @@ class _Verification(Plan):
 async def _read_each_file(found: Found, reader: Reader, findings: _Findings) -> Reading:
     """Without a description, tensors are known only by their files and keys."""
 
-    async def open_one(file: FileInfo) -> TorchFile | None:
+    async def tensors_of(file: FileInfo) -> dict[str, Tensor]:
         try:
-            return await reader.open(file)
+            opened = await reader.open(file)
         except DamagedFileError as error:
             findings.add(error, file.location)
-            return None
+            return {}
+        name = locations.relative(file.location, found.folder.location)
+        return {
+            f"{name}: storage {key}": Tensor(stored.dtype, (stored.count,), stored.data)
+            for key, stored in opened.storages.items()
+        }
 
-    folder, reading = found.folder, Reading()
-    files = await found.framework.torch_files(folder)
-    for file in filter(None, await map_bounded(open_one, files, FILES_AT_ONCE)):
-        name = locations.relative(file.location, folder.location)
-        reading.scan(
-            {
-                f"{name}: storage {key}": Tensor(stored.dtype, (stored.count,), stored.data)
-                for key, stored in file.storages.items()
-            }
-        )
+    reading, files = Reading(), await found.framework.torch_files(found.folder)
+    for tensors in await map_bounded(tensors_of, files, FILES_AT_ONCE):
+        reading.scan(tensors)
     return reading
 
 
