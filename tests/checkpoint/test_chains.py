@@ -1,17 +1,20 @@
 """A conversion of a conversion, and `verify` across several."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
 
 from shardmill_workers.errors import UnsupportedError, VerificationError
-from tests.support.checkpoints import DATA, convert, rewrite, source, verify
+from tests.support.checkpoints import DATA, convert, load, rewrite, source, verify
 from tests.support.frameworks import load_dcp
+from tests.support.models import llama
 
 TITAN = DATA / "frameworks/titan-llama-dp2"
 MEGATRON = DATA / "frameworks/megatron-0.13-llama-dp2-tp2/checkpoint"
 PLAIN = source("z2-plain-dp3")
+RECORD = "shardmill.json"
 
 
 def through(origin, folder, formats, **options):
@@ -37,7 +40,7 @@ def test_a_known_order_stays_known(tmp_path):
         file = next(folder.rglob("mp_rank_00_model_states.pt"))
         return [list(group) for group in torch.load(file, weights_only=False)["param_shapes"]]
 
-    assert "shardmill" not in load_dcp(through(PLAIN, tmp_path / "dcp", ["dcp"]))
+    assert list(load_dcp(through(PLAIN, tmp_path / "dcp", ["dcp"]))) == ["model", "optimizer"]
     assert order(through(PLAIN, tmp_path, ["universal", "dcp", "universal", "zero"])) == order(
         PLAIN
     )
@@ -79,7 +82,7 @@ def test_verify_spans_several_conversions(tmp_path):
 
 
 def test_verify_translates_for_a_model_that_has_no_record(tmp_path):
-    (model := through(MEGATRON, tmp_path, ["hf"])).joinpath("shardmill.json").unlink()
+    (model := through(MEGATRON, tmp_path, ["hf"])).joinpath(RECORD).unlink()
     assert verify(MEGATRON, model)["ok"]
     data = bytearray((file := model / "model.safetensors").read_bytes())
     data[-3] ^= 1
@@ -89,11 +92,57 @@ def test_verify_translates_for_a_model_that_has_no_record(tmp_path):
     assert len(raised.value.result["different"]) == 1
 
 
-def test_a_universal_checkpoint_fits_only_its_own_stage(tmp_path):
-    bare = through(source("gpt2-z3-dp2"), tmp_path, ["universal"], bare=True)
+@pytest.mark.parametrize("case", ["gpt2-z3-dp2", "z2-plain-dp3"])
+def test_a_bare_checkpoint_fits_only_stage_3(tmp_path, case):
+    bare = through(source(case), tmp_path, ["universal"], bare=True)
     for stage in (None, 3, 2):
         result = convert(bare, tmp_path / "out/tag", if_needed=True, stage=stage)
         assert result["converted"] == (stage == 2)
+
+
+def test_dcp_keeps_the_counts_that_no_optimizer_has(tmp_path):
+    def counts(folder):
+        saved = load(next(folder.rglob("mp_rank_00_model_states.pt")))
+        return saved["global_steps"], saved["global_samples"]
+
+    assert counts(through(source("z2-sgd"), tmp_path, ["dcp", "zero"])) == counts(source("z2-sgd"))
+
+
+@pytest.mark.parametrize("last", ["dcp", "universal", "hf"])
+def test_torchtitans_names_can_be_translated_later(tmp_path, last):
+    model = {"model": str(TITAN / "config")}
+    direct = through(TITAN / "checkpoint", tmp_path / "direct", [last], **model)
+    own_names = through(TITAN / "checkpoint", tmp_path / "own", ["universal"])
+    (later := through(own_names, tmp_path / "later", [last], **model)).joinpath(RECORD).unlink()
+    assert verify(direct, later)["ok"]
+
+
+def test_megatron_needs_the_peak_of_deepspeeds_schedule(tmp_path):
+    config = {"model": str(through(MEGATRON, tmp_path / "hf", ["hf"]))}
+    for file in through(MEGATRON, tmp_path, ["universal"]).glob("*model_states.pt"):
+        rewrite(file, lambda tree: tree.update(lr_scheduler={"last_batch_iteration": 2}))
+    rewrite(
+        tmp_path / "0/tag/zero/optimizer_state.pt",
+        lambda tree: [group.pop("max_lr", None) for group in tree["param_groups"]],
+    )
+    with pytest.raises(UnsupportedError, match="give the peak rate with --lr"):
+        convert(tmp_path / "0/tag", tmp_path / "out", format="megatron", **config)
+    result = convert(tmp_path / "0/tag", tmp_path / "out", format="megatron", lr=0.5, **config)
+    assert "the source's schedule" in result["left_out"]
+
+
+@pytest.mark.parametrize(
+    "kind", [torch.optim.RAdam, torch.optim.NAdam, partial(torch.optim.AdamW, maximize=True)]
+)
+def test_megatron_refuses_another_update_with_adams_moments(tmp_path, kind):
+    (model := llama()).save_pretrained(tmp_path / "model")
+    optimizer = kind(model.named_parameters())
+    sum(parameter.sum() for parameter in model.parameters()).backward()
+    optimizer.step()
+    saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    torch.save(saved, file := tmp_path / "state.pt")
+    with pytest.raises(UnsupportedError, match="resumes only Adam"):
+        convert(file, tmp_path / "out", format="megatron", model=str(tmp_path / "model"))
 
 
 def test_verl_is_told_how_to_load_weights_alone(tmp_path):

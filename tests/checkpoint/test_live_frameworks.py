@@ -41,6 +41,12 @@ def test_deepspeed_and_fsdp_resume_each_other(live, name, options, run, tmp_path
     assert_resumes(live, "fsdp", case, tmp_path / "back", f"--dp {ranks} --with-groups")
 
 
+def test_deepspeed_may_have_more_groups_than_the_source(live, tmp_path):
+    case = converted(live, "verl", tmp_path / "first")
+    convert(tmp_path / "first", tmp_path / "out")
+    assert_resumes(live, "deepspeed", case, tmp_path / "out", "--dp 2 --split-groups")
+
+
 def test_fsdp1_resumes_too(live, tmp_path):
     case = converted(live, "dcp-tp", tmp_path / "out", format="dcp")
     assert_resumes(live, "fsdp", case, tmp_path / "out", "--dp 3 --fsdp1")

@@ -127,6 +127,11 @@ def resume_deepspeed(o: argparse.Namespace, model: nn.Module, about: Any) -> tup
         "checkpoint": {"load_universal": not o.native},
     }
     optimizer = make_fsdp.new_optimizer(model, about)
+    if o.split_groups:
+        (group,) = optimizer.param_groups
+        vectors = [p for p in group["params"] if p.ndim == 1]
+        group["params"] = [p for p in group["params"] if p.ndim > 1]
+        optimizer.add_param_group({"params": vectors})
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     engine.load_checkpoint(str(o.output.parent), o.output.name)
     if o.save:
@@ -172,6 +177,7 @@ def main() -> None:
     parser.add_argument("--replicas", type=int, default=1)
     parser.add_argument("--fsdp1", action="store_true")
     parser.add_argument("--native", action="store_true", help="DeepSpeed's ordinary loader")
+    parser.add_argument("--split-groups", action="store_true", help="deepspeed: one more group")
     parser.add_argument("--save", type=Path, help="deepspeed: save what was loaded here")
     parser.add_argument("--with-groups", action="store_true", help="fsdp: load the settings too")
     o = parser.parse_args()

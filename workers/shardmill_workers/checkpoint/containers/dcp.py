@@ -42,6 +42,8 @@ _RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 _DATA_FILE = re.compile(r"__(\d+)_\d+\.distcp")
 
 Path = tuple[str | int, ...]
+NOTES = "shardmill"
+"""An attribute of our outputs' metadata, for what torch's state dicts have no place for."""
 
 
 class Box(NamedTuple):
@@ -90,6 +92,7 @@ class Dcp:
     elements: list[int]
     """In each file."""
     signature: str
+    notes: dict[str, int]
 
     def tensor(self, key: str) -> Tensor:
         item = self.items[key]
@@ -169,7 +172,7 @@ class Dcp:
         """Every tensor and object, by its path; by its key alone where none was recorded."""
         small = (key for key, item in self.items.items() if math.prod(item.shape) == 1)
         loaded = await self.load(small)
-        return {
+        return {(NOTES, key): note for key, note in self.notes.items()} | {
             tuple(item.path or [key]): loaded[key] if key in loaded else self.tensor(key)
             for key, item in self.items.items()
         }
@@ -227,7 +230,7 @@ async def read_dcp(folder: Folder, reader: Reader) -> Dcp:
     pickles, digest = await map_bounded(storage.read, metadata, 16), hashlib.sha256()
     for number in range(len(pickles)):  # a variable would keep the last one in memory
         digest.update(pickles[number])
-    files, items, has_ids = await asyncio.to_thread(_tabulate, metadata, pickles)
+    files, items, has_ids, notes = await asyncio.to_thread(_tabulate, metadata, pickles)
     if outside := [name for name in files if "/" in name or not locations.is_safe_relative(name)]:
         raise DamagedFileError(f"{origin} names a file outside its folder: {outside[0]!r:.200}")
     if missing := sorted((name for name in files if name not in folder.files), key=_natural):
@@ -245,4 +248,5 @@ async def read_dcp(folder: Folder, reader: Reader) -> Dcp:
         [NumberedFile(numbers[name], folder.files[name]) for name in files],
         [elements for _, _, elements in files.values()],
         digest.hexdigest(),
+        notes,
     )

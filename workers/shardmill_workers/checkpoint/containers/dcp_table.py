@@ -95,6 +95,7 @@ class _Record:
 
     offset: Any = None
     planner_data: Any = None
+    shardmill: Any = None
     storage_meta: Any = None
     transform_descriptors: Any = None
 
@@ -188,6 +189,7 @@ class _Table:
         self._items: dict[str, tuple[Any, ...]] = {}
         """Each one's path, type and shape, and every chunk's offsets, sizes and place."""
         self._has_ids = True
+        self._notes: dict[str, int] = {}
 
     def add(self, metadata: Any) -> None:
         if not isinstance(places := metadata.storage_data, _Places):
@@ -196,6 +198,7 @@ class _Table:
                 places[index] = info
         paths = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
         self._has_ids &= bool(getattr(metadata.storage_meta, "save_id", None))
+        self._notes |= {str(key): int(note) for key, note in (metadata.shardmill or {}).items()}
         described = metadata.state_dict_metadata
         for key in {**{key: None for key in paths if key in described}, **described}:
             path = [p if type(p) is int else str(p) for p in paths[key]] if key in paths else None
@@ -243,7 +246,7 @@ class _Table:
                 file[2] += math.prod(box[axes:]) if dtype else 0
                 rows.extend((*box, file[0], start, length))
             self._items[key] = path, dtype, shape, rows.tobytes()
-        return files, self._items, self._has_ids
+        return files, self._items, self._has_ids, self._notes
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 from itertools import product
 from typing import Any
 
-from shardmill_workers.checkpoint.containers.dcp import Path
+from shardmill_workers.checkpoint.containers.dcp import NOTES, Path
 from shardmill_workers.checkpoint.containers.folder import METADATA_FILE
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_writer import TorchTemplate, torch_file
@@ -31,6 +31,7 @@ def _properties(tensor: Tensor) -> Instance:
 
 class DcpWriter:
     def __init__(self) -> None:
+        self.notes: dict[str, int] = {}
         self._outputs: list[Output] = []
         self._segments: list[Segment] = []
         self._size = 0
@@ -101,6 +102,7 @@ class DcpWriter:
             storage_data=self._places,
             storage_meta=None,
             version="1.0.0",
+            **({NOTES: self.notes} if self.notes else {}),
         )
         files = OutputFiles(self._outputs, [], rivals=["__*.metadata"])
         files.add_marker(METADATA_FILE, write_pickle(metadata))

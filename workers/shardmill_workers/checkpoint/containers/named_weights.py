@@ -1,9 +1,9 @@
 """A training state of nothing but named tensors."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
-from shardmill_workers.checkpoint.state import WEIGHT, Parameter, Role, TrainingState
+from shardmill_workers.checkpoint.state import WEIGHT, Naming, Parameter, Role, TrainingState
 from shardmill_workers.checkpoint.tensor import Tensor
 
 _BUFFER = re.compile(
@@ -19,10 +19,14 @@ def _role(name: str, tensor: Tensor) -> Role:
     return "trained" if is_weight and not _BUFFER.search(name) else "buffer"
 
 
+def naming_of(names: Container[str]) -> Naming:
+    return "titan" if _TITAN_NAME in names else "own"
+
+
 def weights_only(tensors: Mapping[str, Tensor], aliases: dict[str, str]) -> TrainingState:
     parameters = [
         Parameter(name, {WEIGHT: tensor}, role=_role(name, tensor))
         for name, tensor in tensors.items()
         if name not in aliases
     ]
-    return TrainingState(parameters, aliases, naming="titan" if _TITAN_NAME in tensors else "own")
+    return TrainingState(parameters, aliases, naming=naming_of(tensors))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardmill_workers.checkpoint.containers.dcp import Path
+from shardmill_workers.checkpoint.containers.dcp import NOTES, Path
 from shardmill_workers.checkpoint.containers.named_weights import weights_only
 from shardmill_workers.checkpoint.containers.optimizer_dicts import (
     SavedOptimizer,
@@ -29,8 +29,6 @@ from shardmill_workers.formats.torch_pickle import View, as_view
 Leaves = dict[Path, Any]
 """Tensors, and other values as they were pickled."""
 
-UNORDERED: Path = ("shardmill", "is_unordered")
-"""Marks an output of ours whose groups list their parameters in no order to rely on."""
 NOT_TIED = "{names} looked tied to another weight, but differs from it, which is not supported"
 _NOT_MODELS = re.compile(r"rng|random|data_?loader|sampler|schedul|scaler|callback|loops", re.I)
 _PLAIN_WORDS = {"model", "module", "net", "state", "dict"}
@@ -164,6 +162,7 @@ async def read_state(
     leaves: Leaves, origin: str, model_key: str | None, twins: Mapping[Path, Path] | None = None
 ) -> TrainingState:
     optimizers, rest = find_optimizers(_with_implied_paths(leaves))
+    notes = {path[-1]: rest.pop(path) for path in list(rest) if path[:-1] == (NOTES,)}
     root = _choose_model(rest, origin, model_key)
     depth, is_whole_tree = len(root), model_key not in (None, ".")
     own = {
@@ -182,20 +181,20 @@ async def read_state(
     chosen = list(optimizers.values())
     if chosen := chosen if model_key is None else _own_optimizers(optimizers, root, tensors, rest):
         attach(state, chosen, origin)
-        state.is_ordered &= UNORDERED not in rest
+        state.is_ordered &= bool(notes.get("is_ordered", True))
         await find_ties(state)
     elif optimizers:
         state.no_optimizer = f"no optimizer in {origin} is clearly that of {model_key}"
 
     others = {p: v for p, v in rest.items() if p not in own or not isinstance(v, Tensor)}
-    others.pop(UNORDERED, None)
     values = {p: pickled(v) if isinstance(v, Tensor) else v for p, v in others.items()}
     steps = [as_number(v) for key in _STEP_KEYS for p, v in values.items() if p[-1] == key]
-    step = next(iter([*steps, as_number(state.optimizer_step)]))
+    step = notes.get("step", next(iter([*steps, as_number(state.optimizer_step)])))
     schedulers = [path[:-1] for path in values if path[-1] == "last_epoch"]
     return replace(
         state,
         step=int(step) if type(step) in (int, float) and 0 <= step < 1 << 63 else None,
+        samples=notes["samples"] if type(notes.get("samples")) is int else None,
         scheduler={p[-1]: v for p, v in values.items() if [p[:-1]] == schedulers} or None,
         left_out=list(dict.fromkeys(_dotted(path[: max(depth, 1)]) for path in others)),
     )

@@ -11,6 +11,7 @@ from shardmill_workers.checkpoint.containers.folder import LATEST, LATEST_UNIVER
 from shardmill_workers.checkpoint.containers.model_files import CONFIG_FILE
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
+from shardmill_workers.checkpoint.frameworks.deepspeed.description import Checkpoint
 from shardmill_workers.checkpoint.frameworks.interface import Source, Wanted
 from shardmill_workers.checkpoint.jobs import provenance
 from shardmill_workers.checkpoint.jobs.destination import find_pointers
@@ -30,9 +31,10 @@ POINTERS = {"universal": LATEST_UNIVERSAL, "zero": LATEST}
 
 def _fits(source: Source, request: ConvertRequest) -> bool:
     facts = source.facts
-    if facts["layout"] == "universal":
-        is_for_its_stage = request.stage in (None, facts["stage"])  # stage 3's may be bare
-        return request.format == "universal" and is_for_its_stage and not request.bare
+    if isinstance(native := source.state.native, Checkpoint) and native.layout == "universal":
+        # For another stage than its own, the loader's faults are yet to be checked.
+        loads = request.stage in (None, 3 if native.is_bare else native.stage)
+        return request.format == "universal" and loads and not (request.bare or request.model)
     if facts["layout"] == "verl":
         return request.format == "verl" and request.dp == facts["dp"]
     is_same = (

@@ -37,7 +37,7 @@ def _needs_model(source: Source, request: ConvertRequest) -> bool:
     if request.format in ("safetensors", "torch"):
         return bool(request.bundle or request.merge_lora or request.model)
     is_native = "stage" in source.facts and request.format in ("universal", "zero")
-    return not is_native
+    return not is_native or (source.state.naming == "titan" and bool(request.model))
 
 
 async def _with_model(source: Source, request: ConvertRequest) -> Source:

@@ -85,6 +85,9 @@ class Checkpoint:
     files: list[TorchFile]
     """Every file that the description rests on."""
     excludes_frozen: bool = False
+    spare_groups: int = 0
+    """Empty ones, since the universal loader skips the parameters of each past those saved."""
+    is_bare: bool = False
     is_unordered: bool = False
     """Whether its groups came from a source that did not settle their parameters' order."""
     next_stage: int | None = None

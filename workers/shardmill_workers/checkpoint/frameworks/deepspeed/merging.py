@@ -6,6 +6,7 @@ from typing import Any
 
 from shardmill_workers.checkpoint.architectures.megatron_names import are_megatron_deepspeeds
 from shardmill_workers.checkpoint.containers.folder import blame_file
+from shardmill_workers.checkpoint.containers.named_weights import naming_of
 from shardmill_workers.checkpoint.frameworks.deepspeed.description import (
     Checkpoint,
     ModelSlice,
@@ -191,10 +192,12 @@ async def training_state(
             state = replace(_unmerged(checkpoint), no_tensors=str(error))
     samples = checkpoint.metadata.get("global_samples")
     arguments = checkpoint.metadata.get("args")
-    is_megatrons = are_megatron_deepspeeds([parameter.name for parameter in state.parameters])
+    names = [parameter.name for parameter in state.parameters]
+    naming = naming_of(names) if checkpoint.spare_groups else "own"  # as its first source had
     return replace(
         state,
-        naming="megatron" if is_megatrons else "own",
+        naming="megatron" if are_megatron_deepspeeds(names) else naming,
+        scheduler=checkpoint.metadata.get("lr_scheduler"),
         arguments=arguments.attributes if isinstance(arguments, Instance) else None,
         step=checkpoint.step,
         samples=samples if type(samples) is int else None,

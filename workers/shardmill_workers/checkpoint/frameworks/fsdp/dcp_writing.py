@@ -14,7 +14,6 @@ from shardmill_workers.checkpoint.containers.schedules import (
     regrouped,
     regrouped_file,
 )
-from shardmill_workers.checkpoint.containers.state_dicts import UNORDERED
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.containers.torch_writer import torch_file
 from shardmill_workers.checkpoint.frameworks.fsdp.file_names import MODEL_FOLDER, OPTIMIZER_FOLDER
@@ -82,8 +81,9 @@ def _add_optimizer(writer: DcpWriter, state: TrainingState, is_scheduled: bool) 
         settings["params"] = [p.name for p in state.parameters if p.group == index]
         for key, value in settings.items():
             writer.add(("optimizer", "param_groups", index, key), value)
-    if state.groups and not state.is_ordered:
-        writer.add(UNORDERED, True)
+    if state.groups:
+        notes = {"step": state.step, "samples": state.samples, "is_ordered": state.is_ordered}
+        writer.notes = {key: note for key, note in notes.items() if note is not None}
 
 
 async def _trainer_folder(source: Source, state: TrainingState, reader: Reader) -> OutputFiles:

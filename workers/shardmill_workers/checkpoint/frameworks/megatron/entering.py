@@ -23,12 +23,24 @@ from shardmill_workers.formats.dtypes import FLOAT32
 _ROUTER_BIAS = "e_score_correction_bias"
 
 
+def _unlike_adam(group: dict[str, Any]) -> list[str]:
+    """Some have Adam's moments, but another update. Of torch's, only Adam has `amsgrad`."""
+    odd = [key for key in ("maximize", "momentum_decay") if as_number(group.get(key))]
+    is_radam = "differentiable" in group and "amsgrad" not in group
+    return odd or ["RAdam's settings"] * is_radam
+
+
 def _as_trained(state: TrainingState, warnings: list[str]) -> TrainingState:
     """Megatron's loader wants Adam's moments of every parameter, and one count of steps."""
     trained = [p for p in state.having("trained") if set(p.states) != {WEIGHT}]
     if odd := next((p for p in trained if set(p.states) != {WEIGHT, *ADAM_STATES}), None):
         raise UnsupportedError(
             f"Megatron resumes only Adam, but {odd.name} has {name_some(odd.states)}; "
+            "export it with --format hf, and convert that"
+        )
+    if odd_settings := sorted({key for group in state.groups for key in _unlike_adam(group)}):
+        raise UnsupportedError(
+            f"Megatron resumes only Adam, but this optimizer has {name_some(odd_settings)}; "
             "export it with --format hf, and convert that"
         )
     if len(steps := {as_number(p.scalars.get(STEP, state.step)) for p in trained}) != 1:
@@ -68,6 +80,13 @@ def _groups(state: TrainingState, has_new_rate: bool, warnings: list[str]) -> li
         raise UnsupportedError(
             "the groups have different rates, and Megatron has one for all; choose it with --lr"
         )
+    peak = first.get("initial_lr", first.get("max_lr"))
+    schedule = state.scheduler if isinstance(state.scheduler, dict) else {}
+    if list(schedule) == ["last_batch_iteration"] and peak is None and not has_new_rate:
+        raise UnsupportedError(
+            f"the run has one of DeepSpeed's schedules, and saved only its present rate, "
+            f"{first.get('lr')}; give the peak rate with --lr"
+        )
     if decay and first.get("decoupled_weight_decay", first.get("adam_w_mode")) is False:
         raise UnsupportedError(
             "the run added its weight decay to the gradient, and Megatron would go on as AdamW; "
@@ -76,7 +95,7 @@ def _groups(state: TrainingState, has_new_rate: bool, warnings: list[str]) -> li
     settings = {
         "lr_mult": 1.0,
         "is_decoupled_lr": False,
-        "max_lr": first.get("initial_lr", first.get("lr")),
+        "max_lr": first.get("lr") if peak is None else peak,
         "min_lr": 0.0,
         "lr": first.get("lr"),
         "betas": tuple(first.get("betas", (0.9, 0.999))),

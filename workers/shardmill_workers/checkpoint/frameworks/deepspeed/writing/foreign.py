@@ -1,6 +1,6 @@
 """Another framework's state, described as if DeepSpeed had saved it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +31,7 @@ _KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable", STEP)
 """Settings that are the new run's to choose."""
 _OF_PARAMETERS = (".weight", ".bias")
 _SPARE_GROUPS = 16
-"""The universal loader skips the parameters of each group past those that were saved."""
+"""Another framework's run may have had fewer groups than DeepSpeed's will."""
 
 
 def _with_new_optimizer(state: TrainingState) -> TrainingState:
@@ -103,21 +103,31 @@ def _model_states(state: TrainingState, groups: Sequence[Group], stage: int) -> 
     }
 
 
+def _doubts(state: TrainingState, request: ConvertRequest) -> Iterator[str]:
+    """A state dict does not say why an entry has no optimizer state."""
+    frozen = list(state.having("frozen"))
+    if request.format == "zero" and (idle := [p.name for p in frozen if p.group is not None]):
+        yield (
+            f"the optimizer lists {name_some(idle)} but has no state for them, so they are written "
+            "as frozen; DeepSpeed will refuse the output unless the new run freezes them"
+        )
+    unsure = [p.name for p in frozen if p.group is None and not p.name.endswith(_OF_PARAMETERS)]
+    if request.stage == 3 and unsure:
+        yield (
+            f"{name_some(unsure)} are written as frozen parameters; if they are buffers, DeepSpeed "
+            "will refuse the output under stage 3, so use --stage 2"
+        )
+
+
 def as_deepspeed(
     state: TrainingState, request: ConvertRequest, warnings: list[str]
 ) -> tuple[Checkpoint, TrainingState]:
     if is_new := not state.groups:
         warnings.append("the source has no optimizer state, so the output has a new Adam's")
+    warnings += _doubts(state, request)
     state = _with_deepspeeds_groups(_with_new_optimizer(state) if is_new else state)
     trained, stage = list(state.having("trained")), request.stage or _DEFAULT_STAGE
-    unlisted = (p.name for p in state.having("frozen") if not p.name.endswith(_OF_PARAMETERS))
-    if stage == 3 and (unsure := list(unlisted)):
-        warnings.append(
-            f"the source does not say whether {name_some(unsure)} are frozen parameters, as they "
-            "are written; DeepSpeed will refuse it if they are buffers: then use --stage 2"
-        )
     groups = [Group(i, [[p for p in trained if p.group == i]]) for i in range(len(state.groups))]
-    state.groups += [{"params": []} for _ in range(_SPARE_GROUPS if is_new else 0)]
     tree = _model_states(state, groups, stage)
     extras = {"zero_stage": saved_stage(stage), "ds_version": _VERSION}
     shard = ModelSlice(
@@ -131,5 +141,5 @@ def as_deepspeed(
         "universal", stage, 1, 1, 1, Config(tree["ds_config"]), [shard], [file], [], []
     )
     checkpoint.excludes_frozen = state.excludes_frozen
-    checkpoint.is_unordered = not state.is_ordered
+    checkpoint.is_unordered, checkpoint.spare_groups = not state.is_ordered, _SPARE_GROUPS
     return checkpoint, state

@@ -65,11 +65,15 @@ def check_loader(checkpoint: Checkpoint, model: TrainingState, allows_faults: bo
     stage = checkpoint.next_stage or checkpoint.stage
     silent = list(_silent_faults(checkpoint, model, stage))
     if silent and not allows_faults:
+        way = "--format zero --dp N, which avoids that loader"
+        if checkpoint.is_unordered:
+            way = "another --stage, if one has no such fault"
         raise UnsupportedError(
             f"DeepSpeed's universal loader would resume wrongly: it {'; it '.join(silent)}. Use "
-            "--format zero --dp N, which avoids that loader, or --allow-loader-faults"
+            f"{way}, or --allow-loader-faults"
         )
+    remedy = "" if checkpoint.is_unordered else "; --format zero --dp N avoids that loader"
     return [
-        f"DeepSpeed's universal loader {fault}; --format zero --dp N avoids that loader"
+        f"DeepSpeed's universal loader {fault}{remedy}"
         for fault in (*silent, *_other_faults(checkpoint, model, stage))
     ]

@@ -76,13 +76,14 @@ def _optimizer_state(checkpoint: Checkpoint, model: TrainingState) -> dict[str, 
         for parameter in model.parameters
         if (others := {key: value for key, value in parameter.scalars.items() if key != STEP})
     }
+    groups = [*model.groups, *({"params": []} for _ in range(checkpoint.spare_groups))]
     return {
         "ds_version": checkpoint.metadata.get("ds_version"),
         **optimizer.extras,
-        "param_groups": model.groups,
+        "param_groups": groups,
         stage3.STATES_KEY: {
             "state": {0: {STEP: 0 if step is None else step}},
-            "param_groups": model.groups,
+            "param_groups": groups,
         },
         ORIGIN_KEY: {
             "version": 1,
