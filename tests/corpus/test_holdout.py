@@ -64,3 +64,6 @@ def test_a_merge_takes_a_holdout_into_training_data_only_by_name(mill):
     assert merge(mill.folder / "all", *prefixes)["documents"] == 60
     held = merge(mill.folder / "valid", out / "*_valid_*")
     assert held["documents"] == result["outputs"][1]["documents"]
+    merge(mill.folder / "train", prefixes[0])
+    with pytest.raises(ShardmillError, match="valid was held out"):
+        merge(out / "again", mill.folder / "[tv]*")

@@ -153,3 +153,12 @@ def test_offsets_pass_4_gib(tmp_path, monkeypatch):
     assert offsets.tolist() == [2 * length * at for at in range(5)]
     assert offsets[-1] > 1 << 32
     assert np.fromfile(tmp_path / "all.bin", "<u2", offset=offsets[-1] - 2).tolist() == [7, 1, 2, 3]
+
+
+def test_a_folder_does_not_give_an_earlier_merge_beside_its_parts(mill):
+    source, out = mill.file(texts(5)), mill.folder / "out"
+    parts = [mill.run(source, append_eod=ends)["prefix"] for ends in (True, False)]
+    assert "--append-eod" in merge(out / "both", out)["warnings"][0]
+    with pytest.raises(ShardmillError, match=r"both is a merge of .*taken twice"):
+        merge(mill.folder / "all", out)
+    assert merge(mill.folder / "all", *parts, out / "both")["documents"] == 20

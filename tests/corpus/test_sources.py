@@ -112,3 +112,19 @@ def test_text_beside_records_needs_a_choice_and_code_can_be_a_corpus(mill):
     with pytest.raises(ShardmillError, match=r"may be no data: .*urls/v1\.txt"):
         mill.run(folder)
     assert mill.texts(folder / "code", text_unit="file") == ["code/a.py"]
+
+
+def test_a_forgotten_prefix_does_not_cost_the_last_file(mill):
+    first, last = mill.file(["a"], "a.jsonl"), mill.file(["b"], "b.jsonl")
+    with pytest.raises(ShardmillError, match=r"b\.jsonl is a file.*prefix missing"):
+        mill.run(first, destination=last)
+    assert mill.texts(first, last, destination=last) == ["a", "b"]
+
+
+@pytest.mark.parametrize("ending", [".gz", "~", ".part", ".gz.bak"])
+def test_a_copy_beside_a_file_is_read_only_on_request(mill, ending):
+    mill.file(["a"], "in/a.jsonl")
+    mill.file(["a"], f"in/a.jsonl{ending}")
+    with pytest.raises(ShardmillError, match="may hold the same documents"):
+        mill.run(mill.folder / "in")
+    assert mill.texts(mill.folder / "in/*.jsonl", mill.folder / f"in/*{ending}") == ["a", "a"]

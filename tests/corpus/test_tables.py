@@ -134,3 +134,10 @@ def test_a_tiny_table_of_one_long_repeated_text_is_read_a_few_rows_at_a_time(
     key = "text.body" if kind == "nested" else "text"
     assert mill.texts(mill.file(content), count=1, json_keys=key) == [text]
     assert max(sizes) <= 16
+
+
+def test_quotes_that_may_swallow_rows_of_a_tsv_need_a_choice(mill):
+    path = mill.file(b'id\ttext\n1\t"Hello\n2\tyou\n3\tend"\n4\tfour\n', "talk.tsv")
+    assert "talk.tsv, line 2: quotes join lines" in refusal(mill, path)
+    assert mill.texts(path, input_format="unquoted-tsv") == ['"Hello', "you", 'end"', "four"]
+    assert mill.texts(path, input_format="csv") == ["Hello\n2\tyou\n3\tend", "four"]

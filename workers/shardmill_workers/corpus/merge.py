@@ -106,14 +106,25 @@ async def _require_whole(pair: Pair) -> None:
         )
 
 
-def _refuse_holdouts(datasets: list[StoredDataset], sources: tuple[str, ...]) -> None:
-    """A folder or a glob takes them along unseen, and nothing is then left to validate on."""
-    held = [d for d in datasets if d.provenance and "held_out_of" in d.provenance.options]
-    unnamed = [dataset.location for dataset in held if dataset.location not in sources]
-    if unnamed and len(held) < len(datasets):
+def _held_out_of(dataset: StoredDataset) -> object:
+    return dataset.provenance and dataset.provenance.options.get("held_out_of")
+
+
+def _refuse_strays(datasets: list[StoredDataset], sources: tuple[str, ...]) -> None:
+    """What a folder or a glob takes along unseen, though it would spoil the training data."""
+    is_for_training = not all(map(_held_out_of, datasets))
+    found = {dataset.location for dataset in datasets}
+    for dataset in (dataset for dataset in datasets if dataset.location not in sources):
+        record = dataset.provenance
+        if is_for_training and _held_out_of(dataset):
+            harm = "was held out, and would go back into the training data"
+        elif record and record.job == "merge" and (parts := found.intersection(record.sources)):
+            harm = f"is a merge of {name_some(sorted(parts))}, which would be taken twice"
+        else:
+            continue
         raise UnsupportedError(
-            f"{name_some(unnamed)} was held out, and would go back into the training data; "
-            "leave it out of the sources, or name it by its prefix to merge it too"
+            f"{dataset.location} {harm}; leave it out of the sources, or name it by its prefix "
+            "to merge it too"
         )
 
 
@@ -129,7 +140,6 @@ def _common_dtype(datasets: list[StoredDataset]) -> str:
 
 async def plan_merge(request: MergeRequest) -> Plan:
     datasets = await _find(request.sources)
-    _refuse_holdouts(datasets, request.sources)
     pairs = tuple(pair for dataset in datasets for pair in dataset.pairs)
     await map_bounded(_require_whole, pairs, REQUESTS_AT_ONCE)
     tokenizer, dtype = require_one_tokenizer(datasets), _common_dtype(datasets)
@@ -139,7 +149,12 @@ async def plan_merge(request: MergeRequest) -> Plan:
         raise UnsupportedError(f"Megatron has no {dtype}, so leave out --shard-size")
     counts = Counter(pair.index.location for pair in pairs)
     repeated = [location for location, count in counts.items() if count > 1]
-    warning = f"named more than once, and merged each time: {name_some(repeated)}"
+    warnings = [f"named more than once, and merged each time: {name_some(repeated)}"] * bool(
+        repeated
+    )
+    made = (d.provenance for d in datasets if d.provenance and d.provenance.job == "preprocess")
+    if len({record.options.get("append_eod") for record in made}) > 1:
+        warnings.append("only some of the datasets were made with --append-eod")
     folder, given = locations.parent(request.destination), locations.name(request.destination)
     endings = (end for end in (*SUFFIXES, RECORD_SUFFIX) if given[1:].endswith(end))
     name = given.removesuffix(next(endings, ""))
@@ -149,18 +164,20 @@ async def plan_merge(request: MergeRequest) -> Plan:
         tokenizer=tokenizer,
         eod_id=ends.pop() if len(ends) == 1 else None,
         sources=[dataset.location for dataset in datasets[:MOST_SOURCES_RECORDED]],
-        options={"datasets": len(datasets), "shard_size": request.shard_bytes},
+        options={"datasets": len(datasets), "shard_size": request.shard_bytes}
+        | ({"held_out_of": _held_out_of(datasets[0])} if all(map(_held_out_of, datasets)) else {}),
     )
     output = DatasetOutput(folder, {name: record}, dtype, request.shard_bytes)
     files = [file for dataset in datasets for file in dataset.files]
     size = sum(pair.data.size + pair.index.size for pair in pairs)
     destination = await output.destination(files, overwrite=request.overwrite, expected_bytes=size)
+    _refuse_strays(datasets, request.sources)
     if request.overwrite:
         await refuse_last_part(locations.join(folder, name), name != given, datasets)
     return _MergePlan(
         destination=destination,
         fingerprint=fingerprint(("merge", output), files),
-        warnings=(warning,) if repeated else (),
+        warnings=tuple(warnings),
         pairs=pairs,
         output=output,
     )

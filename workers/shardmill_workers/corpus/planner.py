@@ -1,10 +1,12 @@
 """Plans `preprocess`: scan, draw the order, tokenize, shuffle, write."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
+from shardmill_workers import storage
 from shardmill_workers.corpus import shuffle, sizing
 from shardmill_workers.corpus.holdout import Holdout
 from shardmill_workers.corpus.output import MOST_SOURCES_RECORDED, DatasetOutput
@@ -21,7 +23,7 @@ from shardmill_workers.corpus.tokenizing.spec import TokenizerSpec, load_spec
 from shardmill_workers.errors import ShardmillError, UsageError, name_some
 from shardmill_workers.formats.indexed.provenance import Provenance, TokenizerRecord
 from shardmill_workers.pipeline.plan import Plan, Run, fingerprint
-from shardmill_workers.storage import locations
+from shardmill_workers.storage import FileInfo, locations
 
 _TOKENIZER_FIELDS = ("tokenizer", "tokenizer_type", "vocab_file", "merge_file")
 _RECORDED_FIELDS = (
@@ -175,10 +177,20 @@ def _records(request: PreprocessRequest, tokenizer: TokenizerSpec) -> dict[str, 
     return records
 
 
+async def _refuse_file_as_prefix(prefix: str, sources: Sequence[FileInfo]) -> None:
+    """`preprocess corpus/*`, with the prefix forgotten, would leave the last file out."""
+    if await storage.stat(prefix) and all(file.location != prefix for file in sources):
+        raise ShardmillError(
+            f"{prefix} is a file, and not among the sources: is the output prefix missing? "
+            "If not, choose another"
+        )
+
+
 async def plan_preprocess(request: PreprocessRequest) -> Plan:
     options = ReadOptions(request.keys, request.input_format, request.text_unit, request.encoding)
     finder = SourceFinder(request.split, options)
     files, warnings = await finder.find(request.sources), finder.warnings
+    await _refuse_file_as_prefix(request.destination, files)
     tokenizer, sentences = await load_spec(request, warnings), None
     if request.split_sentences:
         sentences = await asyncio.to_thread(

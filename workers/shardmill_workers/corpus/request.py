@@ -61,8 +61,8 @@ class _DatasetRequest(JobRequest):
     def __post_init__(self) -> None:
         if not self.source:
             raise UsageError("name at least one file, folder or glob to read", "source")
-        last = self.destination.rpartition("/")[2]
-        is_bucket = locations.is_url(self.destination) and self.destination.count("/") == 2
+        last = (prefix := str(self.destination)).rpartition("/")[2]
+        is_bucket = locations.is_url(prefix) and prefix.count("/") == 2
         if last in ("", ".", "..", "~") or is_bucket:
             raise UsageError(
                 "the output prefix must end in the start of a file's name, as data/corpus does",

@@ -27,6 +27,7 @@ from shardmill_workers.storage import FileInfo, Listing, locations
 
 _SCRIPT = re.compile(r"\.(py|pyc|ipynb|sh|ya?ml|toml|cfg|png|jpe?g|gif|svg)$", re.IGNORECASE)
 _PROSE = re.compile(r"\.(txt|text|md|rst|log)(\.(gz|zst|xz|bz2))?$", re.IGNORECASE)
+_OF_A_COPY = re.compile(r"(\.(gz|zst|xz|bz2|bak|orig|part|tmp)|~)+\Z")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice)(\.(md|txt|rst))?|(md5|sha\d*)sums?(\.txt)?"
     r"|dataset_infos?\.json|thumbs\.db|desktop\.ini"
@@ -42,6 +43,17 @@ def _real_locations(files: Sequence[FileInfo]) -> list[str]:
 
 def _is_data(location: str) -> bool:
     return not _NOT_DATA.fullmatch(locations.name(location))
+
+
+def _refuse_copies(files: Sequence[FileInfo]) -> None:
+    """As `gunzip -k`, an editor or a download leaves one beside a file."""
+    first: dict[str, FileInfo] = {}
+    for file in files:
+        if (other := first.setdefault(_OF_A_COPY.sub("", file.location), file)) is not file:
+            raise ShardmillError(
+                f"{other.location} and {file.location} may hold the same documents; "
+                "choose with a glob, or give one glob for each to read both"
+            )
 
 
 class SourceFinder:
@@ -89,7 +101,8 @@ class SourceFinder:
             refuse_broken([source] if os.path.islink(source) and not os.path.exists(source) else [])
             raise StorageError(f"{source} does not exist, or is an empty folder or a pipe")
         files = self._one_split(self._one_kind(files, source), folder)
-        return await asyncio.to_thread(self._once_each, files)
+        _refuse_copies(files := await asyncio.to_thread(self._once_each, files))
+        return files
 
     def _one_kind(self, files: list[FileInfo], source: str) -> list[FileInfo]:
         """A downloaded dataset comes with its loading script, notes and lists of URLs."""

@@ -13,6 +13,10 @@ from shardmill_workers.corpus.reading.records import BadFileError, BadRecordErro
 _MOST_TITLE_LINES = 50
 _FOLDINGS: tuple[Callable[[str], str], ...] = (str, str.lower)
 _ONE_COLUMN = "\x1f"
+_SPANNING = (
+    "quotes join lines that each look like a row; pass --input-format unquoted-tsv if the quotes "
+    "are text, or else csv"
+)
 
 
 class Header(NamedTuple):
@@ -47,6 +51,13 @@ def find_header(head: bytes, options: ReadOptions) -> Header | None:
     return None
 
 
+def _spans_rows(row: list[str]) -> bool:
+    """Whether each of its lines would be a row of the same build, were its quotes text."""
+    lines = (line.split("\t") for line in "\t".join(row).split("\n"))
+    builds = {tuple((bool(field), field.isdigit()) for field in fields) for fields in lines}
+    return len(builds) == 1 and len(builds.pop()) == len(row) > 1
+
+
 def delimited_records(
     head: bytes, blocks: Iterator[bytes], options: ReadOptions
 ) -> records.Records:
@@ -72,11 +83,14 @@ def delimited_records(
 
     csv.field_size_limit(max(csv.field_size_limit(), records.LARGEST_RECORD))
     reader = csv.reader(lines(), strict=True, **header.dialect)
+    may_be_unquoted = options.input_format == "auto" and header.dialect["delimiter"] == "\t"
     width = max(at for at, name in enumerate(header.names, 1) if name.strip())
     try:
         for row in reader:
             if len(row) < width or any(row[len(header.names) :]):
                 cause = cause or f"the row has {len(row)} fields, and the header {width}"
+            if may_be_unquoted and reader.line_num > line - header.line and _spans_rows(row):
+                raise BadFileError(_SPANNING, line)
             if "".join(row).strip(" \t\x1a") and row != header.names:  # files may have been joined
                 texts = zip(options.keys, (row[at] for at in header.columns), strict=True)
                 yield line, BadRecordError(cause) if cause else dict(texts)
