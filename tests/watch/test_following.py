@@ -298,3 +298,13 @@ def test_a_store_that_is_away_costs_no_step(run, out, monkeypatch):
         assert watch.look(2).ledger.warnings() == ["access denied"]
         asyncio.run(Watch(run, out / "{step}").follower.conversions.adopt_outputs())
     assert not watch.until({1: DONE}).ledger.warnings()
+
+
+@pytest.mark.parametrize("theirs", [None, "mine"])
+def test_latest_follows_the_watchs_own_outputs_alone(run, out, theirs):
+    write_tree(out, {"latest": theirs.encode()} if theirs else {})
+    for step in (10, 20, 30):
+        shutil.copytree(TAG, run / f"global_step{step}")
+    watch = Watch(run, f"{out}/step{{step}}", format="zero", dp=1, keep=1)
+    watch.until({10: REMOVED, 20: REMOVED, 30: DONE})
+    assert (out / "latest").read_text() == (theirs or "step30")

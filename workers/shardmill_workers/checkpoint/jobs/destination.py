@@ -8,7 +8,7 @@ from shardmill_workers.checkpoint.containers.folder import LATEST
 from shardmill_workers.checkpoint.containers.output_files import OutputFiles
 from shardmill_workers.checkpoint.containers.torch_file import Reader
 from shardmill_workers.checkpoint.frameworks.interface import Source
-from shardmill_workers.checkpoint.jobs.provenance import recorded_files
+from shardmill_workers.checkpoint.jobs.provenance import read_record, recorded_files
 from shardmill_workers.checkpoint.jobs.tags import read_pointer
 from shardmill_workers.checkpoint.requests import ConvertRequest
 from shardmill_workers.errors import ShardmillError, name_some
@@ -37,6 +37,13 @@ def refuse_overlap(
         )
 
 
+async def _is_of_watch(parent: str, name: str, mark: str) -> bool:
+    """A mark starts with its watch's name."""
+    is_beside = locations.is_safe_relative(name)
+    record = await read_record(locations.join(parent, name)) if is_beside else None
+    return str((record or {}).get("watch")).partition(":")[0] == mark.partition(":")[0]
+
+
 async def find_pointers(
     file_name: str | None, folder: str, request: ConvertRequest, warnings: list[str]
 ) -> tuple[Pointer, ...]:
@@ -54,6 +61,8 @@ async def find_pointers(
             return (Pointer(pointer, name),)
         warnings.append(f"no `latest` was written: {error}")
         return ()
+    if request.watch and await _is_of_watch(parent, named, request.watch):
+        return (Pointer(pointer, name, text),)  # the watch may remove what it names now
     if named != name:
         warnings.append(
             f"{pointer} was left alone, so DeepSpeed will still follow it to {named!r:.200}; "
