@@ -14,7 +14,7 @@ from tests.support.models import llama
 TITAN = DATA / "frameworks/titan-llama-dp2"
 MEGATRON = DATA / "frameworks/megatron-0.13-llama-dp2-tp2/checkpoint"
 PLAIN = source("z2-plain-dp3")
-RECORD = "shardmill.json"
+RECORD, OPTIMIZER = "shardmill.json", "zero/optimizer_state.pt"
 
 
 def through(origin, folder, formats, **options):
@@ -122,7 +122,7 @@ def test_megatron_needs_the_peak_of_deepspeeds_schedule(tmp_path):
     for file in through(MEGATRON, tmp_path, ["universal"]).glob("*model_states.pt"):
         rewrite(file, lambda tree: tree.update(lr_scheduler={"last_batch_iteration": 2}))
     rewrite(
-        tmp_path / "0/tag/zero/optimizer_state.pt",
+        tmp_path / "0/tag" / OPTIMIZER,
         lambda tree: [group.pop("max_lr", None) for group in tree["param_groups"]],
     )
     with pytest.raises(UnsupportedError, match="give the peak rate with --lr"):
@@ -149,4 +149,38 @@ def test_verl_is_told_how_to_load_weights_alone(tmp_path):
     weights = through(source("gpt2-z3-dp2"), tmp_path, ["safetensors"])
     assert "load_contents" in str(
         convert(weights, tmp_path / "out", format="verl", dp=1)["warnings"]
+    )
+
+
+CPU_ADAM = {"bias_correction": True, "amsgrad": False}
+OLD_TORCH = {"amsgrad": False, "maximize": False}
+
+
+@pytest.mark.parametrize(
+    ("settings", "optimizer", "is_decoupled"),
+    [
+        (CPU_ADAM, {}, True),
+        (CPU_ADAM, {"type": "Adam", "params": {"adam_w_mode": False}}, False),
+        (CPU_ADAM, {"type": "AdamW", "params": {"adam_w_mode": False}}, True),
+        (OLD_TORCH, {"type": "Adam", "params": {"torch_adam": True}}, True),
+        (OLD_TORCH, {}, False),
+        (OLD_TORCH | {"decoupled_weight_decay": False}, {}, False),
+    ],
+)
+def test_dcp_says_how_deepspeeds_adam_decayed(tmp_path, settings, optimizer, is_decoupled):
+    def set_groups(tree):
+        for group in tree["param_groups"]:
+            kept = {key: group[key] for key in ("lr", "betas", "eps", "params")}
+            group.clear()
+            group.update(kept | settings, weight_decay=0.1)
+
+    rewrite((run := through(PLAIN, tmp_path, ["universal"])) / OPTIMIZER, set_groups)
+    for file in run.glob("*model_states.pt"):
+        rewrite(file, lambda tree: tree["ds_config"].update(optimizer=optimizer))
+    for formats in (["dcp"], ["dcp", "universal", "dcp"]):
+        saved = load_dcp(through(run, tmp_path / str(len(formats)), formats))["optimizer"]
+        assert saved["param_groups"][0]["decoupled_weight_decay"] is is_decoupled
+    # DeepSpeed copies each saved setting into the new run's optimizer.
+    assert load(tmp_path / "3/1/tag" / OPTIMIZER)["param_groups"][0].get(
+        "decoupled_weight_decay", 1
     )

@@ -62,6 +62,8 @@ class TrainingState:
     """A tied name, and the name under which the tensor is stored."""
     groups: list[dict[str, Any]] = field(default_factory=list)
     """The optimizer's settings, as torch's `param_groups`. Empty if none was saved."""
+    decouples_decay: bool | None = None
+    """Whether the optimizer is AdamW rather than Adam, if the run's config says so."""
     step: int | None = None
     samples: int | None = None
     scheduler: Any = None
@@ -108,6 +110,15 @@ class TrainingState:
     def optimizer_step(self) -> Any:
         """As it was pickled, or None if the optimizer counts no steps."""
         return next((p.scalars[STEP] for p in self.parameters if STEP in p.scalars), None)
+
+    def is_decoupled(self, settings: dict[str, Any]) -> bool | None:
+        """Of an Adam's group. Older torch saves Adam and AdamW alike, which gives None."""
+        for key in ("decoupled_weight_decay", "adam_w_mode", "adamw_mode"):
+            if key in settings:
+                return bool(settings[key])
+        # The Adams of DeepSpeed and Megatron, which lack `maximize`, decouple unless told not to.
+        is_default = self.decouples_decay is None and "maximize" not in settings
+        return True if is_default else self.decouples_decay
 
     def require_optimizer_states(self) -> None:
         if self.no_optimizer:

@@ -57,6 +57,13 @@ class Config:
         return FLOAT16 if self.flag("fp16", "enabled") else FLOAT32
 
     @property
+    def decouples_decay(self) -> bool | None:
+        """None unless it names an Adam. Its "Adam" is AdamW too, unless told otherwise."""
+        name, given = str(self.get("optimizer", "type")).lower(), self.get("optimizer", "params")
+        is_told = isinstance(given, dict) and not given.get("adam_w_mode", True)
+        return {"adamw": True, "adam": not is_told}.get(name)
+
+    @property
     def offloads_to_nvme(self) -> bool:
         return bool(self.zero("offload_optimizer", "device") == "nvme")
 

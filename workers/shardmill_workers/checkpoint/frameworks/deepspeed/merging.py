@@ -199,6 +199,7 @@ async def training_state(
         naming="megatron" if are_megatron_deepspeeds(names) else naming,
         scheduler=checkpoint.metadata.get("lr_scheduler"),
         arguments=arguments.attributes if isinstance(arguments, Instance) else None,
+        decouples_decay=checkpoint.config.decouples_decay,
         step=checkpoint.step,
         samples=samples if type(samples) is int else None,
         is_ordered=_has_models_order(checkpoint),

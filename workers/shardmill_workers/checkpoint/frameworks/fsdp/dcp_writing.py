@@ -44,16 +44,12 @@ def torch_states(parameter: Parameter) -> dict[str, Any]:
     return states | {name: t for name, t in parameter.states.items() if name != WEIGHT}
 
 
-def torch_settings(group: dict[str, Any]) -> dict[str, Any]:
+def torch_settings(state: TrainingState, group: dict[str, Any]) -> dict[str, Any]:
     settings = plain_settings(group)
     known: dict[str, Any] = _DEFAULTS if "dampening" in settings else {}
     if "betas" in settings:
-        # FusedAdam and Megatron decouple the decay unless they are told not to. Of torch's own,
-        # only AdamW does, and it sets this itself.
-        is_decoupled = settings.get("adamw_mode", "amsgrad" not in settings)
-        known = _ADAM_DEFAULTS | {
-            "decoupled_weight_decay": settings.get("adam_w_mode", is_decoupled)
-        }
+        # In doubt False, which torch's Adam keeps and its AdamW sets right as it loads.
+        known = _ADAM_DEFAULTS | {"decoupled_weight_decay": bool(state.is_decoupled(settings))}
     return settings | {key: value for key, value in known.items() if key not in settings}
 
 
@@ -75,7 +71,7 @@ def _add_optimizer(writer: DcpWriter, state: TrainingState, is_scheduled: bool) 
         for name, value in torch_states(parameter).items():
             writer.add(("optimizer", "state", parameter.name, name), value)
     for index, group in enumerate(state.groups):
-        settings = torch_settings(group)
+        settings = torch_settings(state, group)
         if is_scheduled and "lr" in settings:
             settings.setdefault("initial_lr", settings["lr"])
         settings["params"] = [p.name for p in state.parameters if p.group == index]

@@ -79,7 +79,8 @@ def _rank_trees(state: TrainingState, run: VerlRun, ranks: int, rank: int) -> di
         if p.role == "trained"
     }
     groups = [
-        torch_settings(group) | {"params": [n for n, p in enumerate(listed) if p.group == index]}
+        torch_settings(state, group)
+        | {"params": [n for n, p in enumerate(listed) if p.group == index]}
         for index, group in enumerate(state.groups)
     ]
     optimizer = {"optim": {"state": states, "param_groups": groups}} if groups else {}

@@ -87,7 +87,9 @@ def _groups(state: TrainingState, has_new_rate: bool, warnings: list[str]) -> li
             f"the run has one of DeepSpeed's schedules, and saved only its present rate, "
             f"{first.get('lr')}; give the peak rate with --lr"
         )
-    if decay and first.get("decoupled_weight_decay", first.get("adam_w_mode")) is False:
+    if decay and state.is_decoupled(first) is None:
+        warnings.append("the source does not say whether it used AdamW, as Megatron will")
+    if decay and state.is_decoupled(first) is False:
         raise UnsupportedError(
             "the run added its weight decay to the gradient, and Megatron would go on as AdamW; "
             "export it with --format hf, and convert that"

@@ -51,6 +51,14 @@ def kept_groups(state: TrainingState) -> list[int]:
     return sorted({p.group for p in state.having("trained") if p.group is not None})
 
 
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    settings = {key: value for key, value in group.items() if key not in _KERNEL_CHOICES}
+    # It may be a guess, and the universal loader would make an Adam of the new run's AdamW by it.
+    if settings.get("decoupled_weight_decay") is False:
+        settings["adam_w_mode"] = settings.pop("decoupled_weight_decay")
+    return ({"bias_correction": True} if "betas" in group else {}) | settings
+
+
 def _with_deepspeeds_groups(state: TrainingState) -> TrainingState:
     """It also wants each step as a tensor."""
     used = kept_groups(state)
@@ -65,14 +73,7 @@ def _with_deepspeeds_groups(state: TrainingState) -> TrainingState:
         states = {name: tensor.widened() for name, tensor in p.states.items()}
         return replace(p, states=states, scalars=scalars, group=used.index(p.group))
 
-    groups = [
-        {
-            **({"bias_correction": True} if "betas" in state.groups[old] else {}),
-            **{k: v for k, v in state.groups[old].items() if k not in _KERNEL_CHOICES},
-            "params": [new],
-        }
-        for new, old in enumerate(used)
-    ]
+    groups = [{**_settings(state.groups[old]), "params": [new]} for new, old in enumerate(used)]
     parameters = list(map(moved, state.parameters))
     scheduler = regrouped(state.scheduler, len(state.groups), used)
     return replace(state, parameters=parameters, groups=groups, scheduler=scheduler)
