@@ -63,6 +63,15 @@ def test_a_resume_goes_on_with_the_same_samples_across_epochs(tmp_path, data, st
     assert resumed.seen == whole.seen[4 * step :]
 
 
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_resume_at_another_batch_size_ends_with_the_last_epoch(tmp_path, data, rows):
+    settings, tokens = {"num_train_epochs": 2, "save_steps": 3}, Tokens(data, LENGTH)
+    trainer_of(tmp_path / "a", tokens, per_device_train_batch_size=4, **settings).train()
+    resumed = trainer_of(tmp_path / "b", tokens, per_device_train_batch_size=rows, **settings)
+    resumed.train(str(tmp_path / "a/checkpoint-3"))
+    assert 0 <= 3 * 4 + len(resumed.seen) - 2 * len(tokens) < rows
+
+
 def test_a_checkpoint_without_the_state_is_refused(tmp_path, data):
     trainer_of(tmp_path / "run", Tokens(data, LENGTH), max_steps=1).train()
     (tmp_path / "run/checkpoint-1" / STATE_FILE).unlink()

@@ -1,6 +1,7 @@
 """Hugging Face's `Trainer`, fed by `TokenLoader`. Importing this imports transformers."""
 
 import json
+import math
 import os
 from collections.abc import Iterator
 from functools import cached_property
@@ -89,10 +90,11 @@ class TokenTrainer(Trainer):
         folder = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
-        self._resumed = folder or None
+        self._resumed, max_steps = folder or None, self.args.max_steps
         try:
             return super().train(folder or resume_from_checkpoint, *args, **kwargs)
         finally:
+            self.args.max_steps = max_steps
             if self._training:
                 self._training.close()
 
@@ -106,6 +108,11 @@ class TokenTrainer(Trainer):
         self._training = self._open(tokens, self._train_batch_size, size)
         if self._resumed:
             self._restore(self._training, Path(self._resumed, STATE_FILE))
+        step, samples = self._training.step, self._training.samples
+        if self.args.max_steps <= 0 and samples != step * size:
+            # The Trainer counts epochs in steps, as if the batch had always been of this size.
+            left = max(self.args.num_train_epochs * len(tokens) - samples, 0)
+            self.args.max_steps = step + math.ceil(left / size)
         batches = -(-len(tokens) // size) * self.args.gradient_accumulation_steps
         return _Batches(tokens, self._training, batches, self.model)
 
