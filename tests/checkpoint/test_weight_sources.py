@@ -69,9 +69,10 @@ def test_a_model_key_that_names_nothing_is_refused(run, out, kind):
         convert(origin, out, format="safetensors", model_key="critic")
 
 
-def test_stage_3_warns_of_an_entry_that_may_be_a_buffer(tmp_path):
+def test_zero_warns_of_what_it_only_takes_for_frozen(tmp_path):
     model = torch.nn.Linear(3, 3)
     model.register_buffer("cluster_size", torch.rand(5))
+    model.unused = torch.nn.Linear(2, 2, bias=False)
     optimizer = torch.optim.AdamW(model.named_parameters())
     model(torch.ones(3)).sum().backward()
     optimizer.step()
@@ -80,6 +81,7 @@ def test_stage_3_warns_of_an_entry_that_may_be_a_buffer(tmp_path):
     for stage in (2, 3):
         result = convert(file, tmp_path / f"{stage}/out", format="zero", dp=2, stage=stage)
         assert ("cluster_size" in str(result["warnings"])) == (stage == 3)
+        assert "lists unused.weight but has no state" in str(result["warnings"])
 
 
 def test_bare_tensors_are_checked_as_stage_3_loads_them(out):

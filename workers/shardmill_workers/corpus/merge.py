@@ -2,6 +2,7 @@
 
 import glob
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -110,7 +111,7 @@ def _held_out_of(dataset: StoredDataset) -> object:
     return dataset.provenance and dataset.provenance.options.get("held_out_of")
 
 
-def _refuse_strays(datasets: list[StoredDataset], sources: tuple[str, ...]) -> None:
+def _refuse_strays(datasets: list[StoredDataset], sources: set[str]) -> None:
     """What a folder or a glob takes along unseen, though it would spoil the training data."""
     is_for_training = not all(map(_held_out_of, datasets))
     found = {dataset.location for dataset in datasets}
@@ -138,6 +139,15 @@ def _common_dtype(datasets: list[StoredDataset]) -> str:
     return first.dtype
 
 
+def _warnings(datasets: list[StoredDataset]) -> Iterator[str]:
+    counts = Counter(pair.index.location for dataset in datasets for pair in dataset.pairs)
+    if repeated := [location for location, count in counts.items() if count > 1]:
+        yield f"named more than once, and merged each time: {name_some(repeated)}"
+    made = (d.provenance for d in datasets if d.provenance and d.provenance.job == "preprocess")
+    if len({record.options.get("append_eod") for record in made}) > 1:
+        yield "only some of the datasets were made with --append-eod"
+
+
 async def plan_merge(request: MergeRequest) -> Plan:
     datasets = await _find(request.sources)
     pairs = tuple(pair for dataset in datasets for pair in dataset.pairs)
@@ -147,37 +157,31 @@ async def plan_merge(request: MergeRequest) -> Plan:
         raise DamagedFileError(f"there is no document in {name_some(request.sources)}")
     if request.shard_bytes and dtype not in CODES["megatron"]:
         raise UnsupportedError(f"Megatron has no {dtype}, so leave out --shard-size")
-    counts = Counter(pair.index.location for pair in pairs)
-    repeated = [location for location, count in counts.items() if count > 1]
-    warnings = [f"named more than once, and merged each time: {name_some(repeated)}"] * bool(
-        repeated
-    )
-    made = (d.provenance for d in datasets if d.provenance and d.provenance.job == "preprocess")
-    if len({record.options.get("append_eod") for record in made}) > 1:
-        warnings.append("only some of the datasets were made with --append-eod")
     folder, given = locations.parent(request.destination), locations.name(request.destination)
     endings = (end for end in (*SUFFIXES, RECORD_SUFFIX) if given[1:].endswith(end))
     name = given.removesuffix(next(endings, ""))
     ends = {dataset.provenance.eod_id if dataset.provenance else None for dataset in datasets}
+    options: dict[str, Any] = {"datasets": len(datasets), "shard_size": request.shard_bytes}
+    if all(map(_held_out_of, datasets)):
+        options["held_out_of"] = _held_out_of(datasets[0])
     record = Provenance(
         job="merge",
         tokenizer=tokenizer,
         eod_id=ends.pop() if len(ends) == 1 else None,
         sources=[dataset.location for dataset in datasets[:MOST_SOURCES_RECORDED]],
-        options={"datasets": len(datasets), "shard_size": request.shard_bytes}
-        | ({"held_out_of": _held_out_of(datasets[0])} if all(map(_held_out_of, datasets)) else {}),
+        options=options,
     )
     output = DatasetOutput(folder, {name: record}, dtype, request.shard_bytes)
     files = [file for dataset in datasets for file in dataset.files]
     size = sum(pair.data.size + pair.index.size for pair in pairs)
     destination = await output.destination(files, overwrite=request.overwrite, expected_bytes=size)
-    _refuse_strays(datasets, request.sources)
+    _refuse_strays(datasets, set(request.sources))
     if request.overwrite:
         await refuse_last_part(locations.join(folder, name), name != given, datasets)
     return _MergePlan(
         destination=destination,
         fingerprint=fingerprint(("merge", output), files),
-        warnings=tuple(warnings),
+        warnings=tuple(_warnings(datasets)),
         pairs=pairs,
         output=output,
     )
