@@ -35,6 +35,13 @@ def test_an_unknown_order_stays_unknown(tmp_path, hops, last):
         through(origin, tmp_path / "last", [last])
 
 
+def test_the_first_releases_dcp_settles_no_order(tmp_path):
+    old = DATA / "version-1/dcp"
+    assert verify(old, through(old, tmp_path, ["universal"]))["ok"]
+    with pytest.raises(UnsupportedError, match="does not settle"):
+        through(old, tmp_path / "zero", ["zero"])
+
+
 def test_a_known_order_stays_known(tmp_path):
     def order(folder):
         file = next(folder.rglob("mp_rank_00_model_states.pt"))
