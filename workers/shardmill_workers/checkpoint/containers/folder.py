@@ -78,9 +78,13 @@ def blame_file(origin: str, norm: str = "its framework writes it") -> Iterator[N
 
 
 async def read_json(file: FileInfo) -> dict[str, Any]:
+    return parse_json(await read_small_file(file, MOST_JSON_BYTES), file.location)
+
+
+def parse_json(data: bytes, location: str) -> dict[str, Any]:
     """Of a file that a framework may still be writing."""
-    text = decode_text(await read_small_file(file, MOST_JSON_BYTES), file.location)
-    with blame_file(file.location, "JSON is written"):
+    text = decode_text(data, location)
+    with blame_file(location, "JSON is written"):
         try:
             return {**json.loads(text)}
         except json.JSONDecodeError as error:

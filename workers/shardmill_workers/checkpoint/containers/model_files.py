@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from shardmill_workers.checkpoint.containers.folder import (
+    MOST_JSON_BYTES,
     POINTERS,
     RECORD_FILE,
     TRAINER_STATE,
     Folder,
-    read_json,
+    parse_json,
     refuse_broken_links,
 )
 from shardmill_workers.checkpoint.containers.torch_file import Reader
@@ -88,8 +89,8 @@ async def read_model_files(location: str) -> ModelFiles:
     broken = [link for link in folder.listing.broken if is_wanted(locations.name(link))]
     found = ModelFiles(location, None, {**files}, broken, folder if is_model else None)
     if file := files.get(CONFIG_FILE):
-        found.config = await read_json(file)
-        data = await read_small_file(file)
+        data = await read_small_file(file, MOST_JSON_BYTES)
+        found.config = parse_json(data, file.location)
         if (plain := decode_text(data, file.location).encode()) != data:
             found.files[CONFIG_FILE] = plain  # transformers reads no byte order mark
     return found

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from shardmill_workers.checkpoint.containers.torch_file import TorchFile
 from shardmill_workers.checkpoint.frameworks.deepspeed.ds_config import Config
-from shardmill_workers.checkpoint.state import STEP, Parameter
+from shardmill_workers.checkpoint.state import STEP, WEIGHT, Parameter
 from shardmill_workers.formats.dtypes import BFLOAT16, DType
 from shardmill_workers.formats.inert import Ordered
 from shardmill_workers.formats.torch_pickle import new_shape
@@ -87,7 +87,6 @@ class Checkpoint:
     excludes_frozen: bool = False
     spare_groups: int = 0
     """Empty ones, since the universal loader skips the parameters of each past those saved."""
-    is_bare: bool = False
     is_unordered: bool = False
     """Whether its groups came from a source that did not settle their parameters' order."""
     next_stage: int | None = None
@@ -106,6 +105,12 @@ class Checkpoint:
     @property
     def is_pipeline(self) -> bool:
         return self.pp > 1 or not isinstance(self.metadata.get("module"), dict)
+
+    @property
+    def is_bare(self) -> bool:
+        """Of a universal one: whether its files hold tensors, which only stage 3 loads."""
+        weights = (file for file in self.files if file.name == f"{WEIGHT}.pt")
+        return not all(isinstance(file.tree, dict) for file in weights)
 
     @property
     def is_bf16(self) -> bool:

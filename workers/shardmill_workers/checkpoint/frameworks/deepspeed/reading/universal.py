@@ -115,8 +115,6 @@ async def describe_universal(folder: TagFolder, reader: Reader) -> Checkpoint:
     while ORIGIN_KEY in saved and optimizer.settings[-1:] == [{"params": []}]:
         checkpoint.spare_groups += 1
         optimizer.settings.pop()
-    weights = (file.tree for path, file in opened.items() if path.endswith(f"/{WEIGHT}.pt"))
-    checkpoint.is_bare = not all(isinstance(tree, dict) for tree in weights)
     is_shuffled = checkpoint.stage < 3 and flat.uses(flat.ROUND_ROBIN_KEY, config, extras)
     if ORIGIN_KEY not in saved and is_shuffled and dp > 1:
         raise UnsupportedError(
