@@ -152,6 +152,18 @@ def test_megatron_refuses_another_update_with_adams_moments(tmp_path, kind):
         convert(file, tmp_path / "out", format="megatron", model=str(tmp_path / "model"))
 
 
+def test_megatron_refuses_an_adam_that_does_not_say_how_it_decayed(tmp_path):
+    (model := llama()).save_pretrained(tmp_path / "model")
+    optimizer = torch.optim.Adam(model.named_parameters(), weight_decay=0.1)
+    sum(parameter.sum() for parameter in model.parameters()).backward()
+    optimizer.step()
+    saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    del saved["optimizer"]["param_groups"][0]["decoupled_weight_decay"]
+    torch.save(saved, file := tmp_path / "state.pt")
+    with pytest.raises(UnsupportedError, match="whether it used Adam or AdamW"):
+        convert(file, tmp_path / "out", format="megatron", model=str(tmp_path / "model"))
+
+
 def test_verl_is_told_how_to_load_weights_alone(tmp_path):
     weights = through(source("gpt2-z3-dp2"), tmp_path, ["safetensors"])
     assert "load_contents" in str(

@@ -88,7 +88,11 @@ def _groups(state: TrainingState, has_new_rate: bool, warnings: list[str]) -> li
             f"{first.get('lr')}; give the peak rate with --lr"
         )
     if decay and state.is_decoupled(first) is None:
-        warnings.append("the source does not say whether it used AdamW, as Megatron will")
+        raise UnsupportedError(
+            "the torch that saved this run did not record whether it used Adam or AdamW, and "
+            "Megatron would go on as AdamW; load and save it once under a current torch, or "
+            "export it with --format hf, and convert that"
+        )
     if decay and state.is_decoupled(first) is False:
         raise UnsupportedError(
             "the run added its weight decay to the gradient, and Megatron would go on as AdamW; "
